@@ -1,0 +1,304 @@
+//! Attention with both products in int8, for a tile of queries.
+//!
+//! Keys and values are signed bytes in panels, with their means removed: the keys' mean cancels in
+//! the softmax, and the values' is added back. Keys have a scale each, and values one for each
+//! column. Queries and softmax weights are unsigned bytes, broadcast four at a time.
+
+use super::softmax::{ROWS, mask_scores, visible_keys};
+use super::{Attention, Task};
+use crate::buffer::Scratch;
+use crate::math::{ROUGH, decay};
+use crate::product::broadcast;
+use crate::simd::{Job, Simd};
+use crate::tile::Strided;
+
+/// Keys whose softmax weights share a scale.
+const RUN: usize = 64;
+
+/// The RMS rounding error of a score, in nats, past which a tile is left to the float path. Most
+/// heads lie under 0.05; a few in some models have scores in the hundreds.
+const TOLERABLE_NOISE: f32 = 0.1;
+
+/// The largest code of a key or value. Times 255, it must fit a saturating pair sum.
+const fn limit<S: Simd>() -> f32 {
+    if S::SATURATES { 64.0 } else { 127.0 }
+}
+
+#[derive(Default)]
+pub struct Panels {
+    /// `[panel of keys][depth / 4][lane][4]`
+    keys: Scratch,
+    key_scales: Scratch,
+    /// -128 times the sum of each key's codes.
+    key_seeds: Scratch,
+    /// `[panel of depth][key / 4][lane][4]`
+    values: Scratch,
+    value_scales: Scratch,
+    value_means: Scratch,
+    /// The mean squares of the keys' scales and of their lengths. NaN if anything is not finite.
+    key_step: f32,
+    key_length: f32,
+    row: Scratch,
+    bytes: Scratch,
+    run_scales: Scratch,
+}
+
+pub struct Pack<'a> {
+    pub task: &'a Task<'a>,
+    pub panels: &'a mut Panels,
+}
+
+impl Job for Pack<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        self.panels.pack_keys(s, self.task);
+        self.panels.pack_values(s, self.task);
+    }
+}
+
+impl Panels {
+    #[inline(always)]
+    fn pack_keys<S: Simd>(&mut self, s: S, task: &Task) {
+        let Attention { keys, depth, .. } = *task.attention;
+        let (padded, quads) = (keys.next_multiple_of(S::PANEL), depth.div_ceil(4));
+        let (scales, seeds) = (self.key_scales.take::<f32>(padded), self.key_seeds.take::<i32>(padded));
+        let packed = self.keys.take::<u8>(padded * quads * 4).as_chunks_mut::<4>().0;
+        let (mean, centred) = self.row.take(2 * depth).split_at_mut(depth);
+        let bytes = self.bytes.take(depth.next_multiple_of(S::BYTES));
+        column_means(s, task.k, keys, mean);
+        (self.key_step, self.key_length) = (0.0, 0.0);
+        for key in 0..keys {
+            let k = task.k.row(key, depth);
+            for at in (0..depth).step_by(S::LANES) {
+                s.write(centred, at, s.read(k, at) - s.read(mean, at));
+            }
+            let row = round_row(s, centred, limit::<S>(), 0, bytes);
+            (scales[key], seeds[key]) = (row.scale, row.sum.wrapping_mul(-128));
+            self.key_step += row.scale * row.scale / keys as f32;
+            self.key_length += row.square / keys as f32;
+            let lines = packed[key / S::PANEL * S::PANEL * quads..].chunks_exact_mut(S::PANEL);
+            lines.zip(&bytes.as_chunks().0[..quads]).for_each(|(line, &quad)| line[key % S::PANEL] = quad);
+        }
+    }
+
+    #[inline(always)]
+    fn pack_values<S: Simd>(&mut self, s: S, task: &Task) {
+        let Attention { keys, value_depth, .. } = *task.attention;
+        let (width, padded) = (value_depth.next_multiple_of(S::PANEL), keys.next_multiple_of(4));
+        let (scales, means) = (self.value_scales.take(width), self.value_means.take(value_depth));
+        let packed = self.values.take::<u8>(width * padded);
+        column_means(s, task.v, keys, means);
+        for at in (0..width).step_by(S::LANES) {
+            let (mean, mut largest) = (s.read(means, at), s.bits(s.splat(1e-30)));
+            for key in 0..keys {
+                largest = s.imax(largest, s.magnitude(s.read(task.v.row(key, value_depth), at) - mean));
+            }
+            let largest = s.reinterpret(largest);
+            s.write(scales, at, largest / s.splat(limit::<S>()));
+            self.key_length += 0.0 * s.sum(largest);
+            let inverse = s.splat(limit::<S>()) / largest;
+            for first in (0..keys).step_by(4) {
+                let mut quad = s.isplat(0);
+                for byte in 0..4 {
+                    // Keys past the end have no weight, so any value will do.
+                    let value = s.read(task.v.row((first + byte).min(keys - 1), value_depth), at);
+                    let code = s.and(s.round((value - mean) * inverse), s.isplat(255));
+                    quad = s.xor(quad, s.shift_left(code, 8 * byte as i32));
+                }
+                let place = (at / S::PANEL * padded + first) * S::PANEL + at % S::PANEL * 4;
+                store_bytes(s, &mut packed[place..], quad);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn store_bytes<S: Simd>(s: S, to: &mut [u8], bytes: S::I) {
+    // SAFETY: the slice is a vector long.
+    unsafe { s.istore(to[..S::BYTES].as_mut_ptr(), bytes) }
+}
+
+#[inline(always)]
+fn column_means<S: Simd>(s: S, x: Strided<f32>, rows: usize, means: &mut [f32]) {
+    means.fill(0.0);
+    for row in 0..rows {
+        let x = x.row(row, means.len());
+        for at in (0..means.len()).step_by(S::LANES) {
+            let mean = s.mul_add(s.read(x, at), s.splat(1.0 / rows as f32), s.read(means, at));
+            s.write(means, at, mean);
+        }
+    }
+}
+
+struct RoundedRow {
+    scale: f32,
+    /// Of the codes.
+    sum: i32,
+    /// The squared length of the row.
+    square: f32,
+}
+
+/// Rounds `x` to codes of at most `limit`, and writes them with the bits of `flip` inverted.
+#[inline(always)]
+fn round_row<S: Simd>(s: S, x: &[f32], limit: f32, flip: u8, out: &mut [u8]) -> RoundedRow {
+    let (mut largest, mut square) = (s.bits(s.splat(1e-15)), s.splat(0.0));
+    for at in (0..x.len()).step_by(S::LANES) {
+        let x = s.read(x, at);
+        (largest, square) = (s.imax(largest, s.magnitude(x)), s.mul_add(x, x, square));
+    }
+    let largest = f32::from_bits(s.ilargest(largest) as u32);
+    let (inverse, mut sum) = (s.splat(limit / largest), s.isplat(0));
+    for first in (0..x.len()).step_by(S::BYTES) {
+        let mut codes = [s.isplat(0); 4];
+        for (index, code) in codes.iter_mut().enumerate() {
+            if first + index * S::LANES < x.len() {
+                *code = s.round(s.read(x, first + index * S::LANES) * inverse);
+                sum = s.iadd(sum, *code);
+            }
+        }
+        store_bytes(s, &mut out[first..], s.xor(s.narrow(codes), s.isplat(i32::from_ne_bytes([flip; 4]))));
+    }
+    RoundedRow { scale: largest * limit.recip(), sum: s.isum(sum), square: s.sum(square) }
+}
+
+/// `seed + x · panel` for a whole tile of rows.
+#[inline(always)]
+fn tile<S: Simd>(s: S, x: Strided<u8>, panel: &[u8], seed: [S::I; 2]) -> [[S::I; 2]; ROWS] {
+    let quads = panel.len() / (2 * S::BYTES);
+    let rows = x.row(0, (ROWS - 1) * x.stride + 4 * quads).as_ptr();
+    let mut sums = [seed; ROWS];
+    for quad in 0..quads {
+        // SAFETY: `quads` comes from the panel's length, and `rows` was sliced to match.
+        unsafe {
+            let line = panel.as_ptr().add(quad * 2 * S::BYTES);
+            let codes = [s.iload(line), s.iload(line.add(S::BYTES))];
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let x = broadcast(s, rows.add(row * x.stride + 4 * quad));
+                *sums = [s.dot(sums[0], x, codes[0]), s.dot(sums[1], x, codes[1])];
+            }
+        }
+    }
+    sums
+}
+
+/// Says whether it did the task. It declines where rounding would disturb the scores too much.
+pub struct Attend<'a> {
+    pub task: &'a Task<'a>,
+    pub panels: &'a mut Panels,
+    pub scores: &'a mut Scratch,
+    pub sums: &'a mut Scratch,
+}
+
+impl Job for Attend<'_> {
+    type Output = bool;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> bool {
+        let Attend { task, panels, .. } = self;
+        let visible = visible_keys(s, task);
+        let width = visible.next_multiple_of(RUN);
+        let scores = self.scores.take(ROWS * width);
+        let Some(scales) = panels.score(s, task, visible, scores) else { return false };
+
+        let runs = width / RUN;
+        let (weights, run_scales) = (panels.bytes.take(ROWS * width), panels.run_scales.take(ROWS * runs));
+        let mut totals = [0.0; ROWS];
+        for (index, row) in task.rows.clone().enumerate() {
+            let scores = &mut scores[index * width..][..width];
+            let largest = mask_scores(s, scores, visible, scales[index], task.mask(row));
+            totals[index] = weigh(s, scores, largest, &mut weights[index * width..], &mut run_scales[index * runs..]);
+        }
+
+        let Attention { keys, value_depth, .. } = *task.attention;
+        let out_width = value_depth.next_multiple_of(S::PANEL);
+        let sums = self.sums.take::<f32>(ROWS * out_width);
+        sums.fill(0.0);
+        for (run, first) in (0..visible).step_by(RUN).enumerate() {
+            let x = Strided { values: &weights[first..], stride: width };
+            let len = RUN.min(visible - first).next_multiple_of(4) * S::PANEL;
+            for col in (0..out_width).step_by(S::PANEL) {
+                let panel = &panels.values.get()[col * keys.next_multiple_of(4) + first * S::PANEL..][..len];
+                for (index, part) in tile(s, x, panel, [s.isplat(0); 2]).into_iter().enumerate() {
+                    let sums = &mut sums[index * out_width + col..][..S::PANEL];
+                    let scale = s.splat(run_scales[index * runs + run]);
+                    for (half, part) in part.into_iter().enumerate() {
+                        let sum = s.mul_add(s.float(part), scale, s.read(sums, half * S::LANES));
+                        s.write(sums, half * S::LANES, sum);
+                    }
+                }
+            }
+        }
+        for ((row, sums), total) in task.rows.clone().zip(sums.chunks_exact_mut(out_width)).zip(totals) {
+            for at in (0..value_depth).step_by(S::LANES) {
+                let mean = s.read(panels.value_means.get(), at) * s.splat(total);
+                let sum = s.mul_add(s.read(sums, at), s.read(panels.value_scales.get(), at), mean);
+                s.write(sums, at, sum);
+            }
+            task.finish(s, row, sums, total);
+        }
+        true
+    }
+}
+
+impl Panels {
+    /// Fills the rows of `scores`, and returns the factor that each still lacks.
+    #[inline(always)]
+    fn score<S: Simd>(&mut self, s: S, task: &Task, visible: usize, scores: &mut [f32]) -> Option<[f32; ROWS]> {
+        let Attention { depth, scale, .. } = *task.attention;
+        let (stride, width) = (depth.next_multiple_of(S::BYTES), scores.len() / ROWS);
+        let (queries, mut scales) = (self.bytes.take(ROWS * stride), [0.0; ROWS]);
+        for (index, row) in task.rows.clone().enumerate() {
+            let q = round_row(s, task.q.row(row, depth), 127.0, 0x80, &mut queries[index * stride..]);
+            let variance = (q.square * self.key_step + q.scale * q.scale * self.key_length) / 12.0;
+            if variance.is_nan() || variance * scale * scale > TOLERABLE_NOISE * TOLERABLE_NOISE {
+                return None;
+            }
+            scales[index] = q.scale * scale;
+        }
+        let (x, depth) = (Strided { values: queries, stride }, depth.next_multiple_of(4));
+        for key in (0..visible).step_by(S::PANEL) {
+            let (seeds, key_scales) = (self.key_seeds.get(), self.key_scales.get());
+            let seed = [s.bits(s.read(seeds, key)), s.bits(s.read(seeds, key + S::LANES))];
+            let key_scales = [s.read(key_scales, key), s.read(key_scales, key + S::LANES)];
+            let panel = &self.keys.get()[key * depth..][..S::PANEL * depth];
+            for (index, sums) in tile(s, x, panel, seed).into_iter().enumerate() {
+                let scores = &mut scores[index * width + key..][..S::PANEL];
+                s.write(scores, 0, s.float(sums[0]) * key_scales[0]);
+                s.write(scores, S::LANES, s.float(sums[1]) * key_scales[1]);
+            }
+        }
+        Some(scales)
+    }
+}
+
+/// Turns masked scores into bytes with a scale for each run, and returns the weights' total.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, scores: &[f32], largest: f32, weights: &mut [u8], run_scales: &mut [f32]) -> f32 {
+    let mut total = s.splat(0.0);
+    for ((scores, weights), run_scale) in
+        scores.as_chunks::<RUN>().0.iter().zip(weights.as_chunks_mut::<RUN>().0).zip(run_scales)
+    {
+        let mut peak = s.splat(largest - 40.0);
+        for at in (0..RUN).step_by(S::LANES) {
+            peak = s.max(peak, s.read(scores, at));
+        }
+        let (peak, mut sum) = (s.splat(s.largest(peak)), s.splat(0.0));
+        for first in (0..RUN).step_by(S::BYTES) {
+            let mut codes = [s.isplat(0); 4];
+            for (index, code) in codes.iter_mut().enumerate() {
+                let weight = decay(s, s.read(scores, first + index * S::LANES) - peak, ROUGH);
+                sum = sum + weight;
+                *code = s.round(s.mul_add(weight, s.splat(255.0), s.splat(-128.0)));
+            }
+            store_bytes(s, &mut weights[first..], s.xor(s.narrow(codes), s.isplat(0x8080_8080_u32 as i32)));
+        }
+        let share = decay(s, peak - s.splat(largest), ROUGH);
+        total = s.mul_add(sum, share, total);
+        let mut lanes = [0.0; crate::simd::MAX_LANES];
+        s.write(&mut lanes, 0, share);
+        *run_scale = lanes[0] * (1.0 / 255.0);
+    }
+    s.sum(total)
+}

@@ -1,0 +1,100 @@
+//! Aligned memory for packed weights and for scratch.
+
+use memmap2::MmapMut;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+/// Types for which every bit pattern is a value.
+pub trait Plain: Copy {}
+impl Plain for u8 {}
+impl Plain for i32 {}
+impl Plain for f32 {}
+
+/// Bytes that start on a cache line and only ever grow, so a steady run allocates nothing.
+#[derive(Default)]
+pub struct Scratch(Vec<Line>);
+
+impl Scratch {
+    /// `len` values, holding whatever they held.
+    #[inline]
+    pub fn take<T: Plain>(&mut self, len: usize) -> &mut [T] {
+        let lines = (len * size_of::<T>()).div_ceil(64);
+        if self.0.len() < lines {
+            self.0.resize(lines, Line([0; 64]));
+        }
+        // SAFETY: the lines are initialized, aligned for `T` and long enough, and `T` is plain.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
+    }
+
+    /// Every whole value there is room for.
+    #[inline]
+    pub fn get<T: Plain>(&self) -> &[T] {
+        // SAFETY: as in `take`.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() * 64 / size_of::<T>()) }
+    }
+}
+
+/// The zeroed, aligned bytes of a packed matrix.
+pub enum Storage {
+    Heap(Scratch, usize),
+    Mapped(MmapMut),
+}
+
+impl Storage {
+    pub fn zeroed(len: usize) -> Storage {
+        // Streaming through huge pages saves TLB misses, and packing into them saves page faults.
+        if len >= 2 << 20
+            && let Ok(map) = MmapMut::map_anon(len)
+        {
+            #[cfg(target_os = "linux")]
+            let _ = map.advise(memmap2::Advice::HugePage);
+            return Storage::Mapped(map);
+        }
+        let mut heap = Scratch::default();
+        heap.take::<u8>(len);
+        Storage::Heap(heap, len)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Storage::Heap(heap, len) => &heap.get()[..*len],
+            Storage::Mapped(map) => map,
+        }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Storage::Heap(heap, len) => heap.take(*len),
+            Storage::Mapped(map) => map,
+        }
+    }
+}
+
+/// A slice whose disjoint parts several threads write.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: values are only reached through `part`, whose callers keep the parts apart.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Disjoint { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other live part may overlap `range`.
+    #[inline(always)]
+    pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is in bounds, and the caller holds it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}

@@ -1,0 +1,94 @@
+//! The instruction sets, and the choice between them at run time.
+
+use crate::simd::{self, Job, Simd};
+use std::fmt;
+use std::str::FromStr;
+
+/// An instruction set that this processor has. Holding one is the proof.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kernel(Isa);
+
+macro_rules! kernels {
+    ($($(#[$cfg:meta])? $variant:ident($token:ty) = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        enum Isa {
+            $($(#[$cfg])? $variant($token),)*
+        }
+
+        impl Kernel {
+            /// Every kernel that this processor can run, fastest first.
+            pub fn available() -> Vec<Kernel> {
+                let found = [$($(#[$cfg])? <$token>::detect().map(Isa::$variant),)*];
+                found.into_iter().flatten().map(Kernel).collect()
+            }
+
+            /// The name that [`FromStr`] accepts.
+            pub fn name(self) -> &'static str {
+                match self.0 {
+                    $($(#[$cfg])? Isa::$variant(_) => $name,)*
+                }
+            }
+
+            /// Output columns in a panel.
+            pub(crate) fn panel(self) -> usize {
+                match self.0 {
+                    $($(#[$cfg])? Isa::$variant(_) => <$token>::PANEL,)*
+                }
+            }
+
+            /// Whether rescaling every 128 values is cheaper than every 32 on this kernel.
+            pub fn folds(self) -> bool {
+                match self.0 {
+                    $($(#[$cfg])? Isa::$variant(_) => !<$token>::SATURATES,)*
+                }
+            }
+
+            pub(crate) fn run<J: Job>(self, job: J) -> J::Output {
+                match self.0 {
+                    $($(#[$cfg])? Isa::$variant(token) => token.enter(job),)*
+                }
+            }
+        }
+    };
+}
+
+kernels! {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(simd::avx512::Avx512Vnni) = "avx512-vnni",
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(simd::avx2::AvxVnni) = "avx-vnni",
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::avx2::Avx2) = "avx2",
+    Portable(simd::portable::Portable) = "portable",
+}
+
+impl Kernel {
+    /// The fastest kernel that this processor can run.
+    pub fn best() -> Kernel {
+        Kernel::available()[0]
+    }
+}
+
+impl Default for Kernel {
+    fn default() -> Kernel {
+        Kernel::best()
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Kernel {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Kernel, String> {
+        let available = Kernel::available();
+        available.iter().copied().find(|k| k.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(|k| k.name()).collect();
+            format!("this processor has no kernel {name:?}; it has {}", names.join(", "))
+        })
+    }
+}

@@ -1,0 +1,31 @@
+//! Packing and SIMD arithmetic for block-quantized weights, on plain slices.
+//!
+//! A [`QuantizedMatrix`] or a [`FloatMatrix`] is [`Packed`] into panels for one [`Kernel`], and
+//! [`multiply`] runs rows of activations over it on a [`Team`] of threads. [`attention`] and
+//! [`rows`] hold the arithmetic that sits between a model's products.
+//!
+//! Each algorithm is written once over the `Simd` trait. An instruction set is one file under
+//! `simd/` and one line in `kernel.rs`. Shapes that do not fit each other are the caller's bug,
+//! and panic.
+
+pub mod attention;
+mod buffer;
+mod kernel;
+pub mod limits;
+mod math;
+mod matrix;
+mod pack;
+mod product;
+pub mod rows;
+mod simd;
+mod team;
+mod tile;
+mod window;
+
+pub use kernel::Kernel;
+pub use math::Activation;
+pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, Precision, QuantizedMatrix, Scales};
+pub use pack::Packed;
+pub use product::{Affine, Input, Product, multiply};
+pub use team::Team;
+pub use window::{Axis, Window};

@@ -1,0 +1,102 @@
+//! What happens to a product's sums on their way to the output.
+
+use super::{Affine, Product, WIDTH};
+use crate::Activation;
+use crate::buffer::Disjoint;
+use crate::simd::{Job, Simd, prefetch};
+use std::ops::Range;
+
+/// Finishes one task's sums, which lie in rows of [`WIDTH`].
+pub struct Epilogue<'a> {
+    pub product: &'a Product<'a>,
+    pub rows: Range<usize>,
+    pub cols: Range<usize>,
+    pub sums: &'a mut [f32],
+    pub gate_sums: &'a mut [f32],
+    /// The caller must hold these rows and columns of it alone.
+    pub out: &'a Disjoint<'a, f32>,
+}
+
+impl Job for Epilogue<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Epilogue { product, rows, cols, sums, gate_sums, out } = self;
+        let sums = &mut sums[..rows.len() * WIDTH];
+        let mut bias = load_bias(s, &product.main, &cols);
+        if product.main.activation != Activation::Identity || product.gate.is_some() {
+            activate(s, product.main.activation, &bias, sums);
+            bias = [0.0; WIDTH];
+        }
+        if let Some(gate) = &product.gate {
+            activate(s, gate.activation, &load_bias(s, gate, &cols), &mut gate_sums[..sums.len()]);
+            for (sums, gates) in sums.as_chunks_mut::<WIDTH>().0.iter_mut().zip(gate_sums.as_chunks::<WIDTH>().0) {
+                for at in (0..WIDTH).step_by(S::LANES) {
+                    let gated = s.read(sums, at) * s.read(gates, at);
+                    s.write(sums, at, gated);
+                }
+            }
+        }
+        let floor = s.splat(if product.rectify { 0.0 } else { f32::NEG_INFINITY });
+        for (row, sums) in rows.zip(sums.as_chunks::<WIDTH>().0) {
+            let start = row * product.out_stride + product.out_offset;
+            let place = start + cols.start..start + cols.end;
+            let residual = product.residual.map(|residual| &residual[place.clone()]);
+            // SAFETY: the caller holds this part alone.
+            let out = unsafe { out.part(place) };
+            // Rows lie too far apart for the processor to see the pattern.
+            for line in (0..WIDTH).step_by(16) {
+                let ahead = ROWS_AHEAD * product.out_stride + line;
+                prefetch(out.as_ptr().wrapping_add(ahead).cast());
+                prefetch(residual.unwrap_or(out).as_ptr().wrapping_add(ahead).cast());
+            }
+            match (<&mut [f32; WIDTH]>::try_from(&mut *out), residual.and_then(<[f32]>::as_array::<WIDTH>)) {
+                // The same call, but here the compiler knows the lengths.
+                (Ok(out), whole) => store(s, sums, &bias, whole.map(|whole| &whole[..]), floor, out),
+                _ => store(s, sums, &bias, residual, floor, out),
+            }
+        }
+    }
+}
+
+const ROWS_AHEAD: usize = 6;
+
+#[inline(always)]
+fn store<S: Simd>(
+    s: S,
+    sums: &[f32; WIDTH],
+    bias: &[f32; WIDTH],
+    residual: Option<&[f32]>,
+    floor: S::F,
+    out: &mut [f32],
+) {
+    for at in (0..out.len()).step_by(S::LANES) {
+        let mut y = s.read(sums, at) + s.read(bias, at);
+        if let Some(residual) = residual {
+            y = y + s.read(residual, at);
+        }
+        s.write(out, at, s.max(floor, y));
+    }
+}
+
+#[inline(always)]
+fn load_bias<S: Simd>(s: S, affine: &Affine, cols: &Range<usize>) -> [f32; WIDTH] {
+    let mut padded = [0.0; WIDTH];
+    if let Some(bias) = affine.bias {
+        for at in (0..cols.len()).step_by(S::LANES) {
+            s.write(&mut padded, at, s.read(bias, cols.start + at));
+        }
+    }
+    padded
+}
+
+#[inline(always)]
+fn activate<S: Simd>(s: S, activation: Activation, bias: &[f32; WIDTH], sums: &mut [f32]) {
+    for sums in sums.as_chunks_mut::<WIDTH>().0 {
+        for at in (0..WIDTH).step_by(S::LANES) {
+            let y = activation.apply(s, s.read(sums, at) + s.read(bias, at));
+            s.write(sums, at, y);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Operations on whole rows or pixels: norms, rotary embedding, pooling and depthwise convolution.
+
+use crate::simd::{Job, Simd};
+use crate::{Activation, Kernel, Team, Window};
+use std::cell::RefCell;
+
+/// LayerNorm, or RMSNorm if not `centred`, over rows as long as `scale`.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm<'a> {
+    pub centred: bool,
+    pub epsilon: f32,
+    pub scale: &'a [f32],
+    pub bias: &'a [f32],
+}
+
+impl Norm<'_> {
+    pub fn run(&self, kernel: Kernel, team: &Team, x: &[f32], out: &mut [f32]) {
+        let width = self.scale.len();
+        team.rows(out, width, 24, &|first, out| kernel.run(NormRows { norm: self, x: &x[first * width..], out }));
+    }
+}
+
+struct NormRows<'a> {
+    norm: &'a Norm<'a>,
+    x: &'a [f32],
+    out: &'a mut [f32],
+}
+
+impl Job for NormRows<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Norm { centred, epsilon, scale, bias } = *self.norm;
+        let width = scale.len();
+        for (x, out) in self.x.chunks_exact(width).zip(self.out.chunks_exact_mut(width)) {
+            let mean = if centred { moment::<S, false>(s, x, 0.0) } else { 0.0 };
+            let inverse = s.splat((moment::<S, true>(s, x, mean) + epsilon).sqrt().recip());
+            for at in (0..width).step_by(S::LANES) {
+                let unit = (s.read(x, at) - s.splat(mean)) * inverse;
+                s.write(out, at, s.mul_add(unit, s.read(scale, at), s.read(bias, at)));
+            }
+        }
+    }
+}
+
+/// The mean of `x - centre`, or of its square.
+#[inline(always)]
+fn moment<S: Simd, const SQUARE: bool>(s: S, x: &[f32], centre: f32) -> f32 {
+    let mut sums = [s.splat(0.0); 4];
+    let mut runs = x.chunks_exact(4 * S::LANES);
+    for run in &mut runs {
+        for (index, sum) in sums.iter_mut().enumerate() {
+            let d = s.read(run, index * S::LANES) - s.splat(centre);
+            *sum = if SQUARE { s.mul_add(d, d, *sum) } else { *sum + d };
+        }
+    }
+    let tail: f32 = runs.remainder().iter().map(|x| (x - centre).powi(1 + i32::from(SQUARE))).sum();
+    (s.sum((sums[0] + sums[1]) + (sums[2] + sums[3])) + tail) / x.len() as f32
+}
+
+/// `x * cos + [-x₂, x₁] * sin`, where `x₁` and `x₂` are the halves of `x`.
+#[inline]
+pub fn rotate(x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
+    let half = x.len() / 2;
+    let ((x1, x2), (out1, out2)) = (x.split_at(half), out.split_at_mut(half));
+    let (x2, out2, cos1, cos2) = (&x2[..half], &mut out2[..half], &cos[..half], &cos[half..2 * half]);
+    let (sin1, sin2) = (&sin[..half], &sin[half..2 * half]);
+    for i in 0..half {
+        out1[i] = x1[i] * cos1[i] - x2[i] * sin1[i];
+        out2[i] = x2[i] * cos2[i] + x1[i] * sin2[i];
+    }
+}
+
+/// What a window makes of the values of one channel.
+#[derive(Clone, Copy, Debug)]
+pub enum Filter<'a> {
+    Max,
+    /// `weights` is `[tap][channel]`.
+    Depthwise {
+        weights: &'a [f32],
+        bias: &'a [f32],
+        activation: Activation,
+    },
+}
+
+impl Filter<'_> {
+    /// Slides `window` over the channels-last pixels of `x`.
+    pub fn run(&self, kernel: Kernel, team: &Team, window: &Window, channels: usize, x: &[f32], out: &mut [f32]) {
+        thread_local! {
+            static SOURCES: RefCell<Vec<Option<usize>>> = RefCell::default();
+        }
+        team.rows(out, channels, 8 * window.taps(), &|first, out| {
+            SOURCES.with_borrow_mut(|sources| {
+                kernel.run(FilterPixels { filter: *self, window, channels, x, first, sources, out });
+            });
+        });
+    }
+}
+
+struct FilterPixels<'a> {
+    filter: Filter<'a>,
+    window: &'a Window,
+    channels: usize,
+    x: &'a [f32],
+    first: usize,
+    sources: &'a mut Vec<Option<usize>>,
+    out: &'a mut [f32],
+}
+
+impl Job for FilterPixels<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(mut self, s: S) {
+        let (channels, out) = (self.channels, std::mem::take(&mut self.out));
+        for (pixel, out) in (self.first..).zip(out.chunks_exact_mut(channels)) {
+            self.window.sources(pixel, self.sources);
+            let wide = channels - channels % (4 * S::LANES);
+            for at in (0..wide).step_by(4 * S::LANES) {
+                self.vectors::<S, 4>(s, at, 4 * S::LANES, out);
+            }
+            for at in (wide..channels).step_by(S::LANES) {
+                self.vectors::<S, 1>(s, at, S::LANES.min(channels - at), out);
+            }
+        }
+    }
+}
+
+impl FilterPixels<'_> {
+    /// `len` channels from `at` on, in `N` vectors.
+    #[inline(always)]
+    fn vectors<S: Simd, const N: usize>(&self, s: S, at: usize, len: usize, out: &mut [f32]) {
+        let mut ys = [s.splat(if let Filter::Max = self.filter { f32::NEG_INFINITY } else { 0.0 }); N];
+        for (tap, source) in self.sources.iter().enumerate() {
+            let Some(source) = source else { continue };
+            let x = &self.x[source * self.channels + at..][..len];
+            if let Filter::Depthwise { weights, .. } = self.filter {
+                let weights = &weights[tap * self.channels + at..][..len];
+                for (index, y) in ys.iter_mut().enumerate() {
+                    *y = s.mul_add(s.read(x, index * S::LANES), s.read(weights, index * S::LANES), *y);
+                }
+            } else {
+                for (index, y) in ys.iter_mut().enumerate() {
+                    // `max` keeps a NaN only as its second operand, so it is asked both ways.
+                    let x = s.read(x, index * S::LANES);
+                    let (a, b) = (s.bits(s.max(*y, x)), s.bits(s.max(x, *y)));
+                    *y = s.reinterpret(s.xor(s.xor(a, b), s.and(a, b)));
+                }
+            }
+        }
+        for (index, mut y) in ys.into_iter().enumerate() {
+            if let Filter::Depthwise { bias, activation, .. } = self.filter {
+                y = activation.apply(s, y + s.read(bias, at + index * S::LANES));
+            }
+            s.write(out, at + index * S::LANES, y);
+        }
+    }
+}

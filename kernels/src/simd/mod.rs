@@ -1,0 +1,210 @@
+//! The vector operations that every algorithm is written over.
+//!
+//! Code that is generic over [`Simd`] must be `#[inline(always)]` all the way up to a [`Job`], and
+//! must keep vector operations out of closures: only what is inlined into [`Simd::enter`] is
+//! compiled with the instruction set switched on.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+pub mod portable;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+
+/// Work that can run on any instruction set.
+pub trait Job {
+    type Output;
+    fn run<S: Simd>(self, s: S) -> Self::Output;
+}
+
+/// An instruction set. A value of the type proves that the processor has it.
+pub trait Simd: Copy + Send + Sync {
+    /// 32-bit lanes in a vector.
+    const LANES: usize;
+    /// Output columns in a panel: a tile is two vectors wide.
+    const PANEL: usize = 2 * Self::LANES;
+    /// Bytes in a vector.
+    const BYTES: usize = 4 * Self::LANES;
+    /// Rows in a tile of the quantized product, at most 6.
+    const ROWS: usize;
+    /// Whether byte products are summed in pairs to 16 bits, which full-range bytes overflow.
+    const SATURATES: bool;
+
+    /// Lanes of `f32`.
+    type F: Copy + Add<Output = Self::F> + Sub<Output = Self::F> + Mul<Output = Self::F> + Div<Output = Self::F>;
+    /// Lanes of `i32`, or of four bytes each.
+    type I: Copy;
+
+    fn detect() -> Option<Self>;
+    /// Runs `job` in a function of its own, compiled for this instruction set.
+    fn enter<J: Job>(self, job: J) -> J::Output;
+
+    fn splat(self, x: f32) -> Self::F;
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// The larger, or `b` if either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// The smaller, or `b` if either is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sum(self, a: Self::F) -> f32;
+    fn largest(self, a: Self::F) -> f32;
+    /// Rounds to nearest, ties to even.
+    fn round(self, a: Self::F) -> Self::I;
+    fn float(self, a: Self::I) -> Self::F;
+    fn bits(self, a: Self::F) -> Self::I;
+    fn reinterpret(self, a: Self::I) -> Self::F;
+
+    fn isplat(self, x: i32) -> Self::I;
+    fn iadd(self, a: Self::I, b: Self::I) -> Self::I;
+    fn imul(self, a: Self::I, b: Self::I) -> Self::I;
+    fn imax(self, a: Self::I, b: Self::I) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
+    /// Shifts the sign bit in.
+    fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
+    fn isum(self, a: Self::I) -> i32;
+    fn ilargest(self, a: Self::I) -> i32;
+    /// The low byte of every lane of `a[0]`, then of `a[1]`, and so on. Lanes must fit an `i8`.
+    fn narrow(self, a: [Self::I; 4]) -> Self::I;
+
+    /// Adds to each lane the dot product of four unsigned and four signed bytes. Where
+    /// [`Self::SATURATES`], no product may pass 16,383 in magnitude.
+    fn dot(self, acc: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+
+    /// Starts the sum of one step of a tile, which [`Self::finish`] ends with the same `seed`.
+    #[inline(always)]
+    fn start(self, seed: Self::I) -> Self::I {
+        seed
+    }
+    /// Adds to a step's sum the dot products of four weight codes and four activations. `NIBBLES`
+    /// promises codes under 16, and at most eight calls.
+    #[inline(always)]
+    fn accumulate<const NIBBLES: bool>(self, acc: Self::I, codes: Self::I, x: Self::I) -> Self::I {
+        self.dot(acc, codes, x)
+    }
+    /// The sum of `(code - zero) * x`, given a `seed` of `-zero` times the sum of `x`. `zero` is 8
+    /// for `NIBBLES` and 128 otherwise.
+    #[inline(always)]
+    fn finish<const NIBBLES: bool>(self, acc: Self::I, _seed: Self::I) -> Self::I {
+        acc
+    }
+
+    /// # Safety
+    /// `at` must be readable for [`Self::BYTES`]. It need not be aligned.
+    unsafe fn iload(self, at: *const u8) -> Self::I;
+    /// # Safety
+    /// `at` must be writable for [`Self::BYTES`]. It need not be aligned.
+    unsafe fn istore(self, at: *mut u8, a: Self::I);
+    /// # Safety
+    /// `at` must be readable for [`Self::LANES`] half-precision floats.
+    unsafe fn load_f16(self, at: *const u8) -> Self::F;
+
+    /// # Safety
+    /// `at` must be readable for [`Self::LANES`] floats.
+    #[inline(always)]
+    unsafe fn load(self, at: *const f32) -> Self::F {
+        // SAFETY: the caller's promise is the one that `iload` needs.
+        self.reinterpret(unsafe { self.iload(at.cast()) })
+    }
+    /// # Safety
+    /// `at` must be writable for [`Self::LANES`] floats.
+    #[inline(always)]
+    unsafe fn store(self, at: *mut f32, a: Self::F) {
+        // SAFETY: the caller's promise is the one that `istore` needs.
+        unsafe { self.istore(at.cast(), self.bits(a)) }
+    }
+
+    /// The vector of `from` that starts at `at`, with zeros past the end.
+    #[inline(always)]
+    fn read(self, from: &[f32], at: usize) -> Self::F {
+        self.read_or(from, at, 0.0)
+    }
+    /// The vector of `from` that starts at `at`, with `fill` past the end.
+    #[inline(always)]
+    fn read_or(self, from: &[f32], at: usize, fill: f32) -> Self::F {
+        if let Some(whole) = from.get(at..at + Self::LANES) {
+            // SAFETY: `whole` is a vector long.
+            unsafe { self.load(whole.as_ptr()) }
+        } else {
+            // SAFETY: the array is at least a vector long.
+            unsafe { self.load(padded(from, at, fill).as_ptr()) }
+        }
+    }
+    /// Writes as much of `a` as fits in `to` from `at` on.
+    #[inline(always)]
+    fn write(self, to: &mut [f32], at: usize, a: Self::F) {
+        if let Some(whole) = to.get_mut(at..at + Self::LANES) {
+            // SAFETY: `whole` is a vector long.
+            unsafe { self.store(whole.as_mut_ptr(), a) }
+        } else {
+            let mut lanes = [0.0; MAX_LANES];
+            // SAFETY: the array is at least a vector long.
+            unsafe { self.store(lanes.as_mut_ptr(), a) };
+            write_tail(to, at, &lanes);
+        }
+    }
+    /// The bits of `|a|`. They order as the magnitudes do, with NaN above infinity.
+    #[inline(always)]
+    fn magnitude(self, a: Self::F) -> Self::I {
+        self.and(self.bits(a), self.isplat(i32::MAX))
+    }
+}
+
+#[cold]
+fn padded(from: &[f32], at: usize, fill: f32) -> [f32; MAX_LANES] {
+    let mut lanes = [fill; MAX_LANES];
+    let tail = from.get(at..).unwrap_or_default();
+    lanes[..tail.len()].copy_from_slice(tail);
+    lanes
+}
+
+#[cold]
+fn write_tail(to: &mut [f32], at: usize, lanes: &[f32]) {
+    let tail = to.get_mut(at..).unwrap_or_default();
+    tail.copy_from_slice(&lanes[..tail.len()]);
+}
+
+/// Asks for the cache line at `at`, which may be any address.
+#[inline(always)]
+pub fn prefetch(at: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(at.cast());
+    }
+    let _ = at;
+}
+
+/// Defines safe methods whose bodies are intrinsics that touch no memory.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $result {
+            // SAFETY: `self` proves that the processor has these instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Gives a vector of floats its operators.
+#[cfg(target_arch = "x86_64")]
+macro_rules! operators {
+    ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$trait for $vector {
+            type Output = $vector;
+            #[inline(always)]
+            fn $method(self, other: $vector) -> $vector {
+                // SAFETY: only an instruction set's token makes such a vector.
+                $vector(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+use {intrinsics, operators};

@@ -1,0 +1,52 @@
+use crate::product::{ACTIVATIONS, activate};
+use crate::{assert_close, config, noise, patches, random_window, team_of_three};
+use proptest::prelude::*;
+use tract_quant_kernels::Kernel;
+use tract_quant_kernels::rows::{Filter, Norm};
+
+proptest! {
+    #![proptest_config(config(60))]
+
+    #[test]
+    fn norms_match_the_reference(seed: u64, rows in 0..200usize, width in 2..200usize, centred: bool) {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let (x, scale, bias) = (noise(rng, rows * width), noise(rng, width), noise(rng, width));
+        let mut expected = Vec::new();
+        for row in x.chunks(width) {
+            let mean = if centred { row.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64 } else { 0.0 };
+            let variance = row.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / width as f64;
+            let unit = |i: usize| (f64::from(row[i]) - mean) / (variance + 1e-3).sqrt();
+            expected.extend((0..width).map(|i| unit(i) * f64::from(scale[i]) + f64::from(bias[i])));
+        }
+        for kernel in Kernel::available() {
+            let mut found = vec![0.0; x.len()];
+            Norm { centred, epsilon: 1e-3, scale: &scale, bias: &bias }.run(kernel, &team_of_three(), &x, &mut found);
+            assert_close(&found, &expected, 1e-5, kernel);
+        }
+    }
+
+    #[test]
+    fn filters_match_the_reference(seed: u64, channels in 1..90usize, activation in 0..6usize) {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let (window, activation) = (random_window(rng), ACTIVATIONS[activation]);
+        let mut x = noise(rng, 2 * window.0.iter().map(|axis| axis.input).product::<usize>() * channels);
+        x[0] = f32::NAN;
+        let (weights, bias) = (noise(rng, window.taps() * channels), noise(rng, channels));
+        let (mut maxima, mut sums) = (Vec::new(), Vec::new());
+        for patch in patches(&window, 2) {
+            for c in 0..channels {
+                let taps = patch.iter().enumerate().filter_map(|(tap, &p)| Some((tap, f64::from(x[p? * channels + c]))));
+                maxima.push(taps.clone().fold(f64::NEG_INFINITY, |max, (_, x)| if x > max || x.is_nan() { x } else { max }));
+                let sum: f64 = taps.map(|(tap, x)| x * f64::from(weights[tap * channels + c])).sum();
+                sums.push(activate(activation, sum + f64::from(bias[c])));
+            }
+        }
+        for kernel in Kernel::available() {
+            for (filter, expected) in [(Filter::Max, &maxima), (Filter::Depthwise { weights: &weights, bias: &bias, activation }, &sums)] {
+                let mut found = vec![0.0; expected.len()];
+                filter.run(kernel, &team_of_three(), &window, channels, &x, &mut found);
+                assert_close(&found, expected, 1e-5, (kernel, activation));
+            }
+        }
+    }
+}
