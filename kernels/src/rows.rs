@@ -1,5 +1,6 @@
-//! Operations on whole rows or pixels: norms, rotary embedding, pooling and depthwise convolution.
+//! Operations on whole rows or pixels: norms, rotary embedding, softmax, pooling and depthwise convolution.
 
+use crate::math::{PRECISE, decay};
 use crate::simd::{Job, Simd};
 use crate::{Activation, Kernel, Team, Window};
 use std::cell::RefCell;
@@ -69,6 +70,67 @@ pub fn rotate(x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
     for i in 0..half {
         out1[i] = x1[i] * cos1[i] - x2[i] * sin1[i];
         out2[i] = x2[i] * cos2[i] + x1[i] * sin2[i];
+    }
+}
+
+/// The KL divergence of `softmax(other)` from `softmax(reference)`, in nats.
+pub fn divergence(kernel: Kernel, reference: &[f32], other: &[f32]) -> f64 {
+    assert!(reference.len() == other.len());
+    kernel.run(Divergence([reference, other]))
+}
+
+/// Replaces `logits` with `exp((logits - largest) / temperature)`.
+pub fn softmax_weights(kernel: Kernel, logits: &mut [f32], temperature: f32) {
+    kernel.run(SoftmaxWeights(logits, temperature));
+}
+
+#[inline(always)]
+fn largest<S: Simd>(s: S, x: &[f32]) -> S::F {
+    let mut largest = s.splat(f32::NEG_INFINITY);
+    for at in (0..x.len()).step_by(S::LANES) {
+        largest = s.max(largest, s.read_or(x, at, f32::NEG_INFINITY));
+    }
+    s.splat(s.largest(largest))
+}
+
+struct SoftmaxWeights<'a>(&'a mut [f32], f32);
+
+impl Job for SoftmaxWeights<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let (largest, sharpness) = (largest(s, self.0), s.splat(self.1.recip()));
+        for at in (0..self.0.len()).step_by(S::LANES) {
+            let weight = decay(s, (s.read(self.0, at) - largest) * sharpness, PRECISE);
+            s.write(self.0, at, weight);
+        }
+    }
+}
+
+struct Divergence<'a>([&'a [f32]; 2]);
+
+impl Job for Divergence<'_> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> f64 {
+        let [a, b] = self.0;
+        let (tops, floor, mut totals) = ([largest(s, a), largest(s, b)], s.splat(-1e6), [0.0f64; 3]);
+        // Short runs keep the float sums accurate.
+        for (a, b) in a.chunks(256).zip(b.chunks(256)) {
+            let mut sums = [s.splat(0.0); 3];
+            for at in (0..a.len()).step_by(S::LANES) {
+                let x = s.max(floor, s.read_or(a, at, f32::NEG_INFINITY) - tops[0]);
+                let y = s.max(floor, s.read_or(b, at, f32::NEG_INFINITY) - tops[1]);
+                let p = decay(s, x, PRECISE);
+                sums = [sums[0] + p, sums[1] + decay(s, y, PRECISE), s.mul_add(p, x - y, sums[2])];
+            }
+            for (total, sum) in totals.iter_mut().zip(sums) {
+                *total += f64::from(s.sum(sum));
+            }
+        }
+        totals[2] / totals[0] + (totals[1] / totals[0]).ln()
     }
 }
 

@@ -1,0 +1,133 @@
+//! Choosing the blocks and bias of one product, given its inputs.
+
+use super::algebra::{Matrix, dot, product};
+use super::feedback;
+use super::moments::Moments;
+use crate::encode::Encoded;
+use crate::encode::scales::{inverse, level};
+use half::f16;
+use std::cell::OnceCell;
+use std::ops::Range;
+use tract_quant_kernels::{BLOCK, Bits, FloatMatrix, GROUP, Precision};
+
+/// The rows of one group of a site, rounded, with columns back in their own order.
+pub struct Fitted {
+    pub values: Matrix,
+    pub scales: Vec<f16>,
+    pub bias: Vec<f32>,
+}
+
+pub struct Fitter {
+    moments: Moments,
+    /// Predicts the input's drift from the input. The products that share an input share it.
+    drift_model: OnceCell<Matrix>,
+}
+
+/// The squared errors that each kind of rounding alone adds to a product's output.
+pub struct Noise {
+    pub weights: f64,
+    pub per_32: f64,
+    pub per_128: f64,
+}
+
+fn read(rows: Range<usize>, cols: usize, read_rows: impl Fn(Range<usize>, &mut [f32])) -> Matrix {
+    let mut matrix = Matrix::zeros(rows.len(), cols);
+    read_rows(rows, &mut matrix.values);
+    matrix
+}
+
+impl Fitter {
+    pub fn new(moments: Moments) -> Fitter {
+        Fitter { moments, drift_model: OnceCell::new() }
+    }
+
+    pub fn centred(&self) -> bool {
+        self.moments.weighting.centred
+    }
+
+    /// `plain` is the matrix as scale search rounds it.
+    pub fn noise(&self, matrix: &FloatMatrix, plain: &Encoded) -> Noise {
+        let (rows, raw) = (0..matrix.rows().min(1024), &self.moments.raw);
+        let weights = read(rows.clone(), raw.cols, |rows, out| matrix.read_rows(rows, out));
+        let mut error = read(rows, raw.cols, |rows, out| plain.matrix.read_rows(rows, out));
+        error.add(-1.0, &weights);
+        let power = |x: &Matrix, weights: &Matrix| {
+            let y = product(weights.view(), x.view().transpose());
+            y.dot(&y)
+        };
+        let [per_32, per_128] = [BLOCK, GROUP].map(|span| {
+            let mut rounding = raw.clone();
+            rounding.each_row(|_, row| row.chunks_mut(span).for_each(replace_with_rounding_error));
+            power(&rounding, &weights)
+        });
+        Noise { weights: power(raw, &error), per_32, per_128 }
+    }
+
+    /// Rounds `rows` of the matrix. `residual` is the drift of what is added to the product's output.
+    /// `None` unless the result beats `plain` on rows that it was not fitted to.
+    pub fn fit(
+        &self,
+        matrix: &FloatMatrix,
+        rows: Range<usize>,
+        plain: &Encoded,
+        activations: Precision,
+        correct_drift: bool,
+        mut residual: Option<Matrix>,
+    ) -> Option<Fitted> {
+        let (moments, cols) = (&self.moments, matrix.cols());
+        let mut weights = read(rows.clone(), cols, |rows, out| matrix.read_rows(rows, out));
+        weights.reorder_cols(&moments.order);
+        let residual_mean = residual.as_mut().map(|residual| moments.weighting.apply(residual));
+        let output_drift = |rows: Range<usize>| {
+            let mut drift = product(moments.drift.part(rows.clone()), weights.view().transpose());
+            if let Some(residual) = &residual {
+                drift.each_row(|index, row| {
+                    row.iter_mut().zip(residual.row(rows.start + index)).for_each(|(sum, more)| *sum += more)
+                });
+            }
+            drift
+        };
+        let wanted = output_drift(moments.valid.clone());
+        let effect = |change: &Matrix| product(moments.x.part(moments.valid.clone()), change.view().transpose());
+
+        // Drift correction: move the weights to undo what they can of the error that came before.
+        let mut rounded = weights.clone();
+        if correct_drift && wanted.dot(&wanted) > 0.0 {
+            let change = if residual.is_some() || 2 * weights.rows() < cols {
+                moments.regress(&output_drift(moments.train.clone()))
+            } else {
+                product(weights.view(), self.drift_model.get_or_init(|| moments.regress(&moments.drift)).view())
+            };
+            // The step is only as long as the held-out rows bear out.
+            let effect = effect(&change);
+            let step = (effect.dot(&wanted) / effect.dot(&effect)) as f32;
+            rounded.add(if step > 0.0 { step.min(1.0) * crate::tune("STEP", 1.0) as f32 } else { 0.0 }, &change);
+        }
+        let scales = feedback::round(&mut rounded, moments, plain.matrix.bits, activations);
+
+        let loss = |mut change: Matrix| {
+            change.add(-1.0, &weights);
+            let mut miss = effect(&change);
+            miss.add(-1.0, &wanted);
+            miss.dot(&miss)
+        };
+        let mut rival = read(rows, cols, |rows, out| plain.matrix.read_rows(rows, out));
+        rival.reorder_cols(&moments.order);
+        let shift = |row: usize| {
+            let float = dot(weights.row(row), &moments.x_mean) + dot(weights.row(row), &moments.drift_mean);
+            float + residual_mean.as_ref().map_or(0.0, |mean| mean[row]) - dot(rounded.row(row), &moments.x_mean)
+        };
+        let bias: Vec<f32> = (0..weights.rows()).map(shift).collect();
+        let wins = loss(rounded.clone()) <= loss(rival) && bias.iter().all(|&shift| f16::from_f32(shift).is_finite());
+
+        let mut back = vec![0; cols];
+        moments.order.iter().enumerate().for_each(|(at, &col)| back[col] = at);
+        rounded.reorder_cols(&back);
+        wins.then_some(Fitted { values: rounded, scales, bias })
+    }
+}
+
+fn replace_with_rounding_error(values: &mut [f32]) {
+    let step = values.iter().fold(0.0f32, |largest, value| largest.max(value.abs())) / 127.0;
+    values.iter_mut().for_each(|value| *value -= level(Bits::Eight, *value * inverse(step)) * step);
+}

@@ -1,0 +1,22 @@
+//! Running a float graph on samples, to learn which sites matter and how best to round each.
+//!
+//! A [`Rig`] holds the graph. `damage` measures each site's effect on the output. `walk` goes through
+//! the graph once, and at each product has `moments` sum up its inputs and `fit` choose its blocks.
+//! All sums run in an order that does not depend on the number of threads.
+
+mod algebra;
+mod compare;
+mod damage;
+mod draw;
+mod feedback;
+mod fit;
+mod moments;
+mod pass;
+mod rig;
+mod walk;
+
+pub use compare::{Comparison, SiteDamage, compare};
+pub use damage::damages;
+pub use draw::{Drawn, draw};
+pub use rig::{Reference, Rig};
+pub use walk::{Target, walk};

@@ -1,0 +1,237 @@
+//! One walk through the graph, with the float graph and the quantized one side by side.
+//!
+//! All samples move a node at a time, so each site is fitted to the inputs that it will really get,
+//! and memory holds only the values that are live at one node.
+
+use super::algebra::Matrix;
+use super::fit::{Fitted, Fitter, Noise};
+use super::moments::Moments;
+use super::pass::Pass;
+use super::rig::Rig;
+use crate::encode::scales::{code, inverse, level};
+use crate::encode::{Encoded, encode};
+use crate::ops::{Linear, floats};
+use crate::passes::{Replacement, swap_op, weights};
+use crate::progress::Progress;
+use crate::samples::{Origin, Sample};
+use half::f16;
+use rayon::prelude::*;
+use tract_core::internal::*;
+use tract_quant_kernels::{BLOCK, FloatMatrix, GROUP, Input, Precision};
+
+/// A site to quantize.
+pub struct Target<'a> {
+    /// By scale search, in the format that it is to have. It stands wherever fitting does no better.
+    pub plain: &'a Encoded,
+    /// The site's share of the damage that the finished model is expected to have, if that is known.
+    pub damage_share: Option<f64>,
+}
+
+/// The most rows, and values, that one site is fitted on.
+const MAX_ROWS: usize = 32_768;
+const MAX_VALUES: usize = 48 << 20;
+/// A wider site keeps its scale search: its `xᵀx` alone would take over a gigabyte.
+const MAX_COLS: usize = 16_384;
+
+/// `targets` is by site, and so is the result.
+pub fn walk(
+    rig: &Rig,
+    samples: &[Sample],
+    origin: Origin,
+    targets: &[Option<Target>],
+    progress: &dyn Progress,
+) -> TractResult<Vec<Option<Encoded>>> {
+    let model = &rig.model;
+    let mut users = vec![0; targets.len()];
+    model.nodes().iter().flat_map(|node| weights(&*node.op)).for_each(|weight| users[weight.site] += 1);
+    let passes = samples.iter().map(|sample| [(); 2].map(|()| rig.start(sample))).collect();
+    // Generated inputs show correlations that real ones may lack.
+    let damping = if origin == Origin::Real { crate::tune("DAMP", 0.01) } else { crate::tune("DAMP", 0.05) } as f32;
+    let mut walk = Walk {
+        rig,
+        targets,
+        users,
+        passes,
+        damping,
+        encoded: targets.iter().map(|t| t.as_ref().map(|t| t.plain.clone())).collect(),
+    };
+
+    let size =
+        |id: usize| weights(&*model.node(id).op).map(|weight| (weight.rows() + weight.cols()) as u64).sum::<u64>();
+    let steps = &rig.steps[..rig.steps.len().min(rig.last_new_site() + 1)];
+    progress.stage(
+        "calibrating",
+        steps.iter().filter(|step| model.node(step.0).op_is::<Linear>()).map(|step| size(step.0)).sum(),
+    );
+    let mut replacements: Vec<Option<Replacement>> = vec![None; targets.len()];
+    for (index, (id, done)) in steps.iter().enumerate() {
+        let (node, mut op) = (model.node(*id), model.node(*id).op.clone());
+        let fresh: Vec<usize> = weights(&*op)
+            .map(|weight| weight.site)
+            .filter(|&site| targets[site].is_some() && replacements[site].is_none())
+            .collect();
+        if let Some(linear) = node.op_as::<Linear>() {
+            walk.calibrate(node, linear, &fresh)?;
+            progress.advance(size(*id));
+        }
+        for weight in weights(&*op).filter(|weight| fresh.contains(&weight.site)) {
+            replacements[weight.site] =
+                walk.encoded[weight.site].as_ref().map(|encoded| Replacement::new(weight, encoded));
+        }
+        if index + 1 == steps.len() {
+            break;
+        }
+        swap_op(&mut *op, &replacements, !rig.settings.float_activations);
+        walk.passes.par_iter_mut().zip(samples).try_for_each(|([float, quantized], sample)| {
+            let both = float.step(model, node, &*node.op, done).and_then(|()| quantized.step(model, node, &*op, done));
+            both.with_context(|| format!("cannot run the model on {}", sample.name))
+        })?;
+    }
+    Ok(walk.encoded)
+}
+
+struct Walk<'a> {
+    rig: &'a Rig,
+    targets: &'a [Option<Target<'a>>],
+    /// By site, the number of times that it is used.
+    users: Vec<usize>,
+    /// For each sample, the float graph and the quantized one.
+    passes: Vec<[Pass; 2]>,
+    damping: f32,
+    encoded: Vec<Option<Encoded>>,
+}
+
+impl Walk<'_> {
+    fn values(&self, side: usize, outlet: OutletId) -> TractResult<Vec<TValue>> {
+        self.passes.iter().map(|passes| passes[side].value(&self.rig.model, outlet)).collect()
+    }
+
+    /// Fits those of the node's sites that are `fresh`.
+    fn calibrate(&mut self, node: &TypedNode, op: &Linear, fresh: &[usize]) -> TractResult<()> {
+        let cols = op.branches[0].main.weight.cols();
+        let [float, quantized] = [self.values(0, node.inputs[0])?, self.values(1, node.inputs[0])?];
+        // Shapes can depend on values, and then the two graphs may disagree on them.
+        if fresh.is_empty() || cols > MAX_COLS || float.iter().zip(&quantized).any(|(a, b)| a.shape() != b.shape()) {
+            return Ok(());
+        }
+        let counts = float.iter().map(|x| Ok(op.input(x, 0)?.rows())).collect::<TractResult<Vec<_>>>()?;
+        let picks = pick_rows(&counts, (32 * cols).clamp(8192, MAX_ROWS).min(MAX_VALUES / cols));
+        // A site with several users gets no bias or drift of one of them.
+        let alone = |site: usize| self.users[site] == 1;
+        let centred = op.projections().any(|p| p.bias.is_some()) && fresh.iter().all(|&site| alone(site));
+        let mut fitters = Vec::new();
+        for group in 0..op.groups() {
+            let [x, float] = [&quantized, &float].map(|values| gather(values, &picks, cols, &|x| op.input(x, group)));
+            let Some(moments) = Moments::new(x?, float?, centred, self.damping) else { return Ok(()) };
+            fitters.push(Fitter::new(moments));
+        }
+
+        let mut residuals = node.inputs[1..].iter();
+        for branch in &op.branches {
+            let residual = if branch.residual { residuals.next() } else { None };
+            let residual = residual.filter(|_| {
+                branch.gate.is_none()
+                    && branch.main.activation == Default::default()
+                    && op.groups() == 1
+                    && crate::tune("RES", 1.0) > 0.0
+            });
+            for projection in
+                std::iter::once(&branch.main).chain(&branch.gate).filter(|p| fresh.contains(&p.weight.site))
+            {
+                let (site, rows) = (projection.weight.site, projection.weight.rows());
+                let (Some(matrix), Some(target)) = (projection.weight.as_float(), &self.targets[site]) else {
+                    continue;
+                };
+                let mut residual =
+                    residual.filter(|_| alone(site)).map(|&outlet| self.drift(outlet, &picks, rows)).transpose()?;
+                // A convolution rounds each pixel once, so its channels must be whole groups.
+                let foldable = op
+                    .geometry
+                    .as_ref()
+                    .is_none_or(|spec| cols == spec.input_channels || spec.input_channels.is_multiple_of(GROUP));
+                let activations = match op.groups() {
+                    1 => choose_activations(&fitters[0].noise(matrix, target.plain), target, foldable && cols >= GROUP),
+                    _ => Precision::Per32,
+                };
+                let len = rows / op.groups();
+                let fit = |(group, fitter): (usize, &Fitter)| {
+                    fitter.fit(
+                        matrix,
+                        group * len..(group + 1) * len,
+                        target.plain,
+                        activations,
+                        alone(site),
+                        residual.take(),
+                    )
+                };
+                match fitters.iter().enumerate().map(fit).collect::<Option<Vec<Fitted>>>() {
+                    Some(groups) => {
+                        self.encoded[site] =
+                            Some(assemble(matrix, target.plain, activations, &groups, fitters[0].centred()))
+                    }
+                    None => self.encoded[site]
+                        .iter_mut()
+                        .for_each(|plain| plain.matrix.activations = activations.min(Precision::Per32)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The float graph's rows of `outlet`, less the quantized graph's.
+    fn drift(&self, outlet: OutletId, picks: &[Vec<usize>], cols: usize) -> TractResult<Matrix> {
+        let rows =
+            |side: usize| gather(&self.values(side, outlet)?, picks, cols, &|x| Ok(Input::matrix(floats(x)?, cols)));
+        let mut drift = rows(0)?;
+        drift.add(-1.0, &rows(1)?);
+        Ok(drift)
+    }
+}
+
+/// For each sample, the rows to use, so that there are about `limit` in all.
+fn pick_rows(counts: &[usize], limit: usize) -> Vec<Vec<usize>> {
+    let (share, mut rng) = (limit as f32 / counts.iter().sum::<usize>() as f32, fastrand::Rng::with_seed(7));
+    counts.iter().map(|&count| (0..count).filter(|_| rng.f32() < share).collect()).collect()
+}
+
+type Reader<'a> = &'a (dyn for<'t> Fn(&'t Tensor) -> TractResult<Input<'t>> + Sync);
+
+fn gather(values: &[TValue], picks: &[Vec<usize>], cols: usize, input: Reader) -> TractResult<Matrix> {
+    let mut matrix = Matrix::zeros(picks.iter().map(Vec::len).sum(), cols);
+    let mut rest = &mut matrix.values[..];
+    let parts: Vec<&mut [f32]> = picks.iter().filter_map(|rows| rest.split_off_mut(..rows.len() * cols)).collect();
+    parts
+        .into_par_iter()
+        .zip(values)
+        .zip(picks)
+        .try_for_each(|((out, x), rows)| input(x).map(|x| x.read_rows(rows.iter().copied(), out)))?;
+    Ok(matrix)
+}
+
+/// As coarse as adds little to the error that the site's weights already cause. Float is for a site
+/// whose rounded activations alone would be a good part of the model's error.
+fn choose_activations(noise: &Noise, target: &Target, foldable: bool) -> Precision {
+    // Calibration takes out over half of the weights' noise, and none of the activations'.
+    let weights = 0.4 * noise.weights;
+    if target.damage_share.is_some_and(|share| share * noise.per_32 / weights > crate::tune("FLT", 0.05)) {
+        Precision::Float
+    } else if foldable && noise.per_128 - noise.per_32 < crate::tune("COARSE", 0.02) * weights {
+        Precision::Per128
+    } else {
+        Precision::Per32
+    }
+}
+
+fn assemble(matrix: &FloatMatrix, plain: &Encoded, activations: Precision, groups: &[Fitted], biased: bool) -> Encoded {
+    let (bits, len) = (plain.matrix.bits, groups[0].values.rows());
+    let encoded = encode(matrix, bits, activations, |row, _, scales, codes| {
+        let (group, row) = (&groups[row / len], row % len);
+        scales.copy_from_slice(&group.scales[row * scales.len()..][..scales.len()]);
+        for ((values, scale), codes) in group.values.row(row).chunks(BLOCK).zip(scales).zip(codes) {
+            let inverse = inverse(scale.to_f32());
+            codes.iter_mut().zip(values).for_each(|(out, value)| *out = code(bits, level(bits, value * inverse)));
+        }
+    });
+    let bias = groups.iter().flat_map(|group| &group.bias).map(|&shift| f16::from_f32(shift));
+    Encoded { bias: biased.then(|| bias.collect()), ..encoded }
+}

@@ -1,0 +1,221 @@
+//! The command line's grammar.
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use tract_quant::kernels::Kernel;
+use tract_quant::{Format, Settings};
+
+/// Quantize ONNX models to 4 bits, and run them fast.
+///
+/// A MODEL is a path, or hf://OWNER/REPO/PATH for a file on huggingface.co.
+#[derive(Parser)]
+#[command(name = "tract-quant", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON object and nothing else
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Quantize a model, check the result, and report its size, error and speed
+    Quantize(Quantize),
+    /// Show a model's inputs, outputs, metadata and weights
+    Inspect(Inspect),
+    /// Run a model on .npz files
+    Run(Run),
+    /// Measure how far a model's outputs are from a reference's
+    Compare(Compare),
+    /// Time a model
+    Bench(Bench),
+    /// Continue a text with a language model
+    Generate(Generate),
+}
+
+#[derive(Args)]
+pub struct Quantize {
+    pub model: PathBuf,
+    /// [default: NAME.q4.onnx beside the model]
+    #[arg(short, long)]
+    pub output: Option<PathBuf>,
+    /// Store every weight that can be as q4_0 or q8_0 [default: q4_0 but for the few that cannot bear it]
+    #[arg(long = "type", value_name = "TYPE", value_parser = block_format)]
+    pub format: Option<Format>,
+    /// An .npz file, a text file, a folder of .npz files or images, or `none` to run no model [default: generated inputs]
+    #[arg(long, value_name = "SAMPLES")]
+    pub calibrate: Option<PathBuf>,
+    /// Give the weights or nodes whose names match PATTERN, with * and ?, the format q4_0, q8_0 or f32
+    #[arg(long, value_name = "PATTERN=FORMAT", value_parser = pair::<Format>)]
+    pub set: Vec<(String, Format)>,
+    /// The most that the output may take, such as 20MB or 16MiB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub max_size: Option<usize>,
+    /// The most error to allow: KL divergence for logits, relative error for other outputs
+    #[arg(long, value_name = "E", value_parser = non_negative)]
+    pub max_error: Option<f64>,
+    /// Print the plan, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub inputs: Inputs,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    pub model: PathBuf,
+    /// The size of a symbolic dimension, for counting multiply-adds
+    #[arg(long, value_name = "NAME=N", value_parser = pair::<usize>)]
+    pub dim: Vec<(String, usize)>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    pub model: PathBuf,
+    /// An .npz file with an array for each input, or a folder of them
+    #[arg(short, long, value_name = "SAMPLES")]
+    pub input: PathBuf,
+    /// An .npz file or, for a folder, a folder
+    #[arg(short, long)]
+    pub output: PathBuf,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct Compare {
+    pub reference: PathBuf,
+    pub model: PathBuf,
+    /// An .npz file, a text file, or a folder of .npz files or images [default: generated inputs]
+    #[arg(short, long, value_name = "SAMPLES")]
+    pub input: Option<PathBuf>,
+    /// Exit with 1 past this error: KL divergence for logits, relative error for other outputs
+    #[arg(long, value_name = "E", value_parser = non_negative)]
+    pub max_error: Option<f64>,
+    /// Write a page that plots error and bytes by weight
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    #[command(flatten)]
+    pub inputs: Inputs,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    pub model: PathBuf,
+    /// An .npz file [default: a generated input]
+    #[arg(short, long, value_name = "FILE")]
+    pub input: Option<PathBuf>,
+    /// [default: as many as fit in a second, and at least 5]
+    #[arg(long, value_name = "N")]
+    pub runs: Option<NonZeroUsize>,
+    /// Show the time of each kind of op, and each product's share of the processor's peak
+    #[arg(long)]
+    pub profile: bool,
+    #[command(flatten)]
+    pub inputs: Inputs,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    pub model: PathBuf,
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: String,
+    /// The most tokens to add
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    pub tokens: usize,
+    /// 0 always picks the likeliest token [default: 0, or 0.8 with --seed]
+    #[arg(long, value_name = "T", value_parser = non_negative)]
+    pub temperature: Option<f64>,
+    /// Sample with this seed [default: 0]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// [default: tokenizer.json beside the model]
+    #[arg(long, value_name = "FILE")]
+    pub tokenizer: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct Inputs {
+    /// The size of a symbolic dimension in generated inputs
+    #[arg(long, value_name = "NAME=N", value_parser = pair::<usize>)]
+    pub dim: Vec<(String, usize)>,
+    /// For text samples [default: tokenizer.json beside the model]
+    #[arg(long, value_name = "FILE")]
+    pub tokenizer: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Running")]
+pub struct Machine {
+    /// [default: the cores that this process may use]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// avx512-vnni, avx-vnni, avx2 or portable [default: the best that this processor has]
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<Kernel>,
+    /// What quantized weights are multiplied with
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Activations::Int8)]
+    activations: Activations,
+    /// Where the model runs
+    #[arg(long, value_parser = ["cpu"], default_value = "cpu")]
+    device: String,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Activations {
+    Int8,
+    F32,
+}
+
+impl Machine {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
+            kernel: self.kernel.unwrap_or_default(),
+            float_activations: self.activations == Activations::F32,
+        }
+    }
+}
+
+fn block_format(name: &str) -> Result<Format, String> {
+    name.parse().ok().filter(|&format| format != Format::Float).ok_or("use q4_0, q4, q8_0 or q8".into())
+}
+
+fn pair<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {
+    let (name, value) = text.rsplit_once('=').ok_or("it has no `=`")?;
+    Ok((name.into(), value.trim().parse().map_err(|error: T::Err| error.to_string())?))
+}
+
+fn non_negative(text: &str) -> Result<f64, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|value: &f64| value.is_finite() && *value >= 0.0)
+        .ok_or("use a number of 0 or more".into())
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.trim_end_matches(|c: char| c.is_ascii_alphabetic()).len());
+    let unit = match unit.strip_suffix('b').unwrap_or(unit) {
+        "" => 1u64,
+        "k" => 1000,
+        "m" => 1_000_000,
+        "g" => 1_000_000_000,
+        "ki" => 1 << 10,
+        "mi" => 1 << 20,
+        "gi" => 1 << 30,
+        _ => return Err("use a unit of B, kB, MB, GB, KiB, MiB or GiB".into()),
+    };
+    Ok((non_negative(number)? * unit as f64).round() as usize)
+}

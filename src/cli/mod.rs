@@ -1,0 +1,199 @@
+//! Each command: from arguments to a library call, and from its result to the terminal.
+
+mod args;
+mod bars;
+mod html;
+mod tables;
+
+use args::{Cli, Command};
+use bars::Bars;
+use clap::Parser;
+use serde_json::{Value, json};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+use tract_quant::samples::Source;
+use tract_quant::text::{Tokenizer, tokenizer_beside};
+use tract_quant::tract_core::internal::*;
+use tract_quant::{Decoder, Options, Sampler, evaluate, hub, output, samples};
+
+/// What a command has to say, in both forms.
+struct Outcome {
+    json: Value,
+    text: String,
+    warnings: Vec<String>,
+    /// Why to exit with 1 after saying it.
+    failure: Option<String>,
+}
+
+impl Outcome {
+    fn new(json: Value, text: String) -> Outcome {
+        Outcome { json, text, warnings: vec![], failure: None }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // The library turns tract's panics into errors, which are printed below.
+    std::panic::set_hook(Box::new(|_| ()));
+    let bars = Bars::new();
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| dispatch(&cli, &bars)));
+    bars.clear();
+    let failure = match outcome.unwrap_or_else(|_| Err(anyhow!("an internal check failed on this model"))) {
+        Ok(Outcome { json, text, warnings, failure }) => {
+            let printed = writeln!(std::io::stdout(), "{}", if cli.json { json.to_string() } else { text });
+            warnings.iter().for_each(|warning| eprintln!("note: {}", tables::printable(warning)));
+            failure.or(printed
+                .err()
+                .filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
+                .map(|error| error.to_string()))
+        }
+        Err(error) => Some(format!("{error:#}")),
+    };
+    failure.map_or(ExitCode::SUCCESS, |failure| {
+        eprintln!("error: {}", tables::printable(&failure));
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(cli: &Cli, bars: &Bars) -> TractResult<Outcome> {
+    match &cli.command {
+        Command::Quantize(args) => quantize(args, bars),
+        Command::Inspect(args) => {
+            let inspection = tract_quant::inspect(locate(&args.model, &[], bars)?, &args.dim)?;
+            Ok(Outcome::new(json!(inspection), tables::inspection(&inspection)))
+        }
+        Command::Run(args) => run(args, bars),
+        Command::Compare(args) => compare(args, bars),
+        Command::Bench(args) => bench(args, bars),
+        Command::Generate(args) => generate(args, !cli.json, bars),
+    }
+}
+
+const COMPANIONS: &[&str] = &["tokenizer.json", "preprocessor_config.json"];
+
+fn hub_name(model: &Path) -> Option<&str> {
+    model.to_str().filter(|name| name.starts_with(hub::SCHEME))
+}
+
+fn locate(model: &Path, companions: &[&str], bars: &Bars) -> TractResult<PathBuf> {
+    hub_name(model).map_or_else(|| Ok(model.to_owned()), |name| hub::fetch(name, companions, bars))
+}
+
+fn source(path: &Option<PathBuf>, inputs: &args::Inputs) -> Source {
+    Source { path: path.clone(), dims: inputs.dim.clone(), tokenizer: inputs.tokenizer.clone(), beside: None }
+}
+
+fn quantize(args: &args::Quantize, bars: &Bars) -> TractResult<Outcome> {
+    let model = locate(&args.model, COMPANIONS, bars)?;
+    let place = if hub_name(&args.model).is_some() { model.file_name().unwrap_or_default().as_ref() } else { &*model };
+    let output = args.output.clone().unwrap_or_else(|| tract_quant::default_output(place, args.format));
+    let options = Options {
+        format: args.format,
+        calibration: args.calibrate.clone().map(Into::into).unwrap_or_default(),
+        set: args.set.clone(),
+        max_size: args.max_size,
+        max_error: args.max_error,
+        dims: args.inputs.dim.clone(),
+        tokenizer: args.inputs.tokenizer.clone(),
+        dry_run: args.dry_run,
+        settings: args.machine.settings(),
+        beside: None,
+    };
+    let report = tract_quant::quantize_file_with(&model, &output, &options, bars)?;
+    let (mut json, peak) = (json!(report), evaluate::peak_rss_bytes());
+    json["peak_rss_bytes"] = json!(peak);
+    Ok(Outcome { warnings: report.notes.clone(), ..Outcome::new(json, tables::report(&report, args.dry_run, peak)) })
+}
+
+fn run(args: &args::Run, bars: &Bars) -> TractResult<Outcome> {
+    let path = locate(&args.model, &[], bars)?;
+    let (model, own) = (args.machine.settings().load(&path)?, tract_quant::files_of(&path)?);
+    let files = samples::run_npz(&model, &args.input, &args.output, &own, bars)?;
+    let files: Vec<String> = files.iter().map(|file| file.display().to_string()).collect();
+    let text = if let [file] = &files[..] {
+        format!("wrote {file}")
+    } else {
+        format!("wrote {} files in {}", files.len(), args.output.display())
+    };
+    Ok(Outcome::new(json!({ "files": files }), text))
+}
+
+fn compare(args: &args::Compare, bars: &Bars) -> TractResult<Outcome> {
+    let (reference, model) = (locate(&args.reference, COMPANIONS, bars)?, locate(&args.model, &[], bars)?);
+    let mut inputs: Vec<PathBuf> = args.input.iter().cloned().collect();
+    if let Some(page) = &args.html {
+        inputs.extend([tract_quant::files_of(&reference)?, tract_quant::files_of(&model)?].concat());
+        output::check_target(page, inputs.iter().map(PathBuf::as_path))?;
+    }
+    let comparison =
+        tract_quant::compare(&reference, &model, &source(&args.input, &args.inputs), &args.machine.settings(), bars)?;
+    if let Some(page) = &args.html {
+        output::write_file(page, html::page(&comparison, &reference, &model).as_bytes())?;
+    }
+    let past = args.max_error.filter(|&limit| comparison.error > limit);
+    let failure = past.map(|limit| format!("the error of {:.4} is past --max-error {limit}", comparison.error));
+    Ok(Outcome { failure, ..Outcome::new(json!(comparison), tables::comparison(&comparison)) })
+}
+
+fn bench(args: &args::Bench, bars: &Bars) -> TractResult<Outcome> {
+    let (path, settings) = (locate(&args.model, &[], bars)?, args.machine.settings());
+    let start = Instant::now();
+    let model = settings.load(&path)?;
+    let load_ms = start.elapsed().as_secs_f64() * 1e3;
+    let source = source(&args.input, &args.inputs);
+    let sample =
+        samples::first(model.model(), &if args.input.is_some() { source.beside(&path) } else { source.clone() })?;
+    let (runs, at_least) = args.runs.map_or((5, Duration::from_secs(1)), |runs| (runs.get(), Duration::ZERO));
+    let timing = evaluate::time(&model, &sample, runs, at_least)?;
+    let (peak, kernel, threads) = (evaluate::peak_rss_bytes(), settings.kernel.name(), settings.thread_count());
+    let mut json = json!({
+        "median_ms": timing.median_ms, "min_ms": timing.min_ms, "runs": timing.runs, "load_ms": load_ms,
+        "peak_rss_bytes": peak, "kernel": kernel, "threads": threads, "inputs": source.origin(),
+    });
+    let shapes: Vec<String> = sample.inputs.iter().take(3).map(|input| format!("{:?}", input.shape())).collect();
+    let mut text = tables::facts([
+        (
+            "time",
+            format!("{:.3} ms median, {:.3} ms fastest, of {} runs", timing.median_ms, timing.min_ms, timing.runs),
+        ),
+        (
+            "input",
+            format!(
+                "{}, {}{}",
+                tables::origin(source.origin()),
+                shapes.join(" "),
+                if sample.inputs.len() > 3 { " ..." } else { "" }
+            ),
+        ),
+        ("load", format!("{load_ms:.1} ms")),
+        ("memory", peak.map_or("unknown".into(), |peak| tables::bytes(peak as usize))),
+        ("kernel", format!("{kernel}, {threads} thread{}", if threads == 1 { "" } else { "s" })),
+    ]);
+    if args.profile {
+        let ops = evaluate::profile(&model, &sample, timing.runs, &settings)?;
+        (json["profile"], text) = (json!(ops), format!("{}\n\n{text}", tables::profile(&ops)));
+    }
+    Ok(Outcome::new(json, text))
+}
+
+fn generate(args: &args::Generate, stream: bool, bars: &Bars) -> TractResult<Outcome> {
+    let path = locate(&args.model, &["tokenizer.json"], bars)?;
+    let mut decoder = Decoder::load(&path, &args.machine.settings())?;
+    let tokenizer = Tokenizer::open(&args.tokenizer.clone().unwrap_or_else(|| tokenizer_beside(&path)))?;
+    let temperature = args.temperature.unwrap_or(if args.seed.is_some() { 0.8 } else { 0.0 });
+    let mut sampler = Sampler::new(temperature as f32, args.seed.unwrap_or(0));
+    bars.clear();
+    let mut show = |piece: &str| {
+        let mut out = std::io::stdout();
+        Ok(if stream { out.write_all(piece.as_bytes()).and_then(|()| out.flush()) } else { Ok(()) }?)
+    };
+    let generation =
+        tract_quant::text::generate(&mut decoder, &tokenizer, &mut sampler, &args.prompt, args.tokens, &mut show)?;
+    let pace = generation.tokens_per_s.map_or(String::new(), |pace| format!(" at {pace:.1}/s"));
+    let (read, rate, wrote) = (generation.prompt_tokens, generation.prompt_tokens_per_s, generation.tokens);
+    let warnings =
+        stream.then(|| format!("read {read} tokens at {rate:.0}/s, wrote {wrote}{pace}")).into_iter().collect();
+    Ok(Outcome { warnings, ..Outcome::new(json!(generation), String::new()) })
+}

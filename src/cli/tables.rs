@@ -1,0 +1,195 @@
+//! Results as text for a terminal.
+
+use comfy_table::{Table, presets};
+use std::collections::BTreeMap;
+use tract_quant::evaluate::{OpTime, OutputError};
+use tract_quant::samples::Origin;
+use tract_quant::{Comparison, Inspection, Report, Signature, WeightInfo};
+
+/// A model's names are text, and must not move the cursor or change the terminal's state.
+pub fn printable(text: &str) -> String {
+    text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
+}
+
+fn table<const N: usize>(header: Option<[&str; N]>, rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.add_rows(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+pub fn facts<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    table(None, rows.into_iter().map(|(name, value)| [name.into(), value]))
+}
+
+pub fn bytes(count: usize) -> String {
+    match count as f64 {
+        count @ 1e9.. => format!("{:.2} GB", count / 1e9),
+        count @ 1e6.. => format!("{:.1} MB", count / 1e6),
+        count @ 1e3.. => format!("{:.1} kB", count / 1e3),
+        count => format!("{count} B"),
+    }
+}
+
+pub fn figure(value: f64) -> String {
+    if value != 0.0 && value.abs() < 1e-3 { format!("{value:.2e}") } else { format!("{value:.4}") }
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub fn origin(origin: Origin) -> &'static str {
+    if origin == Origin::Real { "real" } else { "generated" }
+}
+
+fn weight_row(weight: &WeightInfo, last: String) -> [String; 6] {
+    [
+        weight.name.clone(),
+        weight.op.clone(),
+        format!("{:?}", weight.shape),
+        weight.format.clone(),
+        bytes(weight.bytes),
+        last,
+    ]
+}
+
+fn sections(parts: impl IntoIterator<Item = Option<String>>) -> String {
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+}
+
+fn describe_error(output: &OutputError) -> String {
+    match output.kl.zip(output.top1) {
+        Some((kl, top1)) => format!("{} KL, and the same top choice {} of the time", figure(kl), percent(top1)),
+        None => format!("{} relative", figure(output.relative_error)),
+    }
+}
+
+/// A dry run lists every weight. Otherwise only those with a reason are listed.
+pub fn report(report: &Report, dry_run: bool, peak: Option<u64>) -> String {
+    let listed: Vec<_> = report.tensors.iter().filter(|tensor| dry_run || tensor.reason.is_some()).collect();
+    let rows =
+        listed.iter().map(|tensor| weight_row(&tensor.weight, tensor.reason.map(String::from).unwrap_or_default()));
+    let mut counts = BTreeMap::<&str, usize>::new();
+    report.tensors.iter().for_each(|tensor| *counts.entry(&tensor.weight.format).or_default() += 1);
+    let mut counts: Vec<_> = counts.into_iter().collect();
+    counts.sort_by_key(|count| std::cmp::Reverse(count.1));
+    let counts: Vec<String> = counts.iter().map(|(format, count)| format!("{count} {format}")).collect();
+    let worst = report.outputs.iter().filter(|output| output.judged).max_by(|a, b| a.error().total_cmp(&b.error()));
+    let error = worst
+        .zip(report.inputs)
+        .map(|(worst, inputs)| format!("{}, on held-out {} inputs", describe_error(worst), origin(inputs)));
+    let speed = report
+        .float_ms
+        .zip(report.quantized_ms)
+        .map(|(before, after)| format!("{before:.3} ms -> {after:.3} ms, {:.2}x as fast", before / after));
+    let files: Vec<String> = report.files.iter().map(|file| file.display().to_string()).collect();
+    let summary = [
+        (
+            "tensors",
+            Some(format!(
+                "{}; largest MSE {}",
+                if counts.is_empty() { "none".into() } else { counts.join(", ") },
+                figure(report.max_mse)
+            )),
+        ),
+        (
+            "size",
+            Some(format!(
+                "{} -> {}, {:.2}x smaller",
+                bytes(report.original_bytes),
+                bytes(report.quantized_bytes),
+                report.compression_ratio
+            )),
+        ),
+        ("error", Some(error.unwrap_or("not checked".into()))),
+        ("speed", speed),
+        ("memory", peak.map(|peak| format!("{} at most while quantizing", bytes(peak as usize)))),
+        ("wrote", Some(if dry_run { "nothing: this is a dry run".into() } else { files.join(", ") })),
+    ];
+    sections([
+        (!listed.is_empty()).then(|| table(Some(["weight", "op", "shape", "format", "size", "reason"]), rows)),
+        Some(facts(summary.into_iter().filter_map(|(name, value)| Some((name, value?))))),
+    ])
+}
+
+pub fn inspection(inspection: &Inspection) -> String {
+    let signatures = |title: &str, list: &[Signature]| {
+        let row = |signature: &Signature| {
+            let dims: Vec<String> =
+                signature.shape.iter().map(|dim| dim.as_str().map_or_else(|| dim.to_string(), Into::into)).collect();
+            [signature.name.clone(), signature.element_type.into(), format!("[{}]", dims.join(", "))]
+        };
+        Some(table(Some([title, "type", "shape"]), list.iter().map(row)))
+    };
+    let shorten =
+        |value: &str| value.char_indices().nth(120).map_or(value.into(), |(end, _)| format!("{}...", &value[..end]));
+    let metadata = inspection.metadata.iter().map(|(key, value)| [key.clone(), shorten(value)]);
+    let weights =
+        inspection.tensors.iter().map(|weight| weight_row(weight, weight.activations.unwrap_or_default().into()));
+    let macs = match (inspection.quantized_macs_share, &inspection.problem) {
+        (Some(share), _) => format!("{} of those with a weight are quantized", percent(share)),
+        (None, Some(problem)) => format!("unknown, as the model cannot be run: {problem}"),
+        (None, None) => "none with a weight".into(),
+    };
+    let size =
+        format!("{}, of which {} is quantized", bytes(inspection.bytes), percent(inspection.quantized_bytes_share));
+    sections([
+        signatures("input", &inspection.inputs),
+        signatures("output", &inspection.outputs),
+        (!inspection.metadata.is_empty()).then(|| table(Some(["metadata", ""]), metadata)),
+        (!inspection.tensors.is_empty())
+            .then(|| table(Some(["weight", "op", "shape", "format", "size", "activations"]), weights)),
+        Some(facts([("opset", inspection.opset.to_string()), ("size", size), ("multiply-adds", macs)])),
+    ])
+}
+
+pub const OUTPUT_HEADER: [&str; 6] = ["output", "relative error", "cosine", "largest difference", "top-1", "KL"];
+
+pub fn output_row(output: &OutputError) -> [String; 6] {
+    let (top1, kl) = (output.top1.map(percent).unwrap_or_default(), output.kl.map(figure).unwrap_or_default());
+    [
+        output.name.clone(),
+        figure(output.relative_error),
+        format!("{:.5}", output.cosine),
+        figure(output.max_abs_error),
+        top1,
+        kl,
+    ]
+}
+
+pub fn verdict(comparison: &Comparison) -> String {
+    let plural = if comparison.samples == 1 { "" } else { "s" };
+    format!("{} on {} {} sample{plural}", figure(comparison.error), comparison.samples, origin(comparison.inputs))
+}
+
+pub fn comparison(comparison: &Comparison) -> String {
+    let (mut sites, total): (Vec<_>, f64) =
+        (comparison.sites.iter().collect(), comparison.sites.iter().map(|site| site.damage).sum());
+    sites.sort_by(|a, b| b.damage.total_cmp(&a.damage));
+    let worst = sites
+        .iter()
+        .take(8)
+        .map(|site| [site.name.clone(), site.node.clone(), site.format.clone(), percent(site.damage / total)]);
+    sections([
+        Some(table(Some(OUTPUT_HEADER), comparison.outputs.iter().map(output_row))),
+        (total > 0.0).then(|| table(Some(["weight", "node", "format", "share of damage"]), worst)),
+        Some(facts([("error", verdict(comparison))])),
+    ])
+}
+
+pub fn profile(ops: &[OpTime]) -> String {
+    let total: f64 = ops.iter().map(|op| op.ms).sum();
+    let row = |op: &OpTime| {
+        [
+            op.op.clone(),
+            op.nodes.to_string(),
+            format!("{:.3}", op.ms),
+            percent(op.ms / total),
+            op.share_of_peak.map(percent).unwrap_or_default(),
+        ]
+    };
+    table(Some(["op", "nodes", "ms", "of the run", "of int8 peak"]), ops.iter().map(row))
+}

@@ -1,0 +1,228 @@
+//! Running a language model token by token.
+
+use crate::graph::{self, Past, guard};
+use crate::interface::{Extent, Interface};
+use crate::onnx::{Document, File};
+use crate::ops::{Attention, Cache, Linear, floats};
+use crate::passes::wire;
+use crate::runtime::Settings;
+use std::path::Path;
+use tract_core::internal::*;
+use tract_core::ops::array::Slice;
+use tract_quant_kernels::Kernel;
+use tract_quant_kernels::rows::softmax_weights;
+
+/// A language model and what it has read so far.
+///
+/// The KV cache stays in place between steps, and only the last position's logits are computed.
+///
+/// ```no_run
+/// use tract_quant::{Decoder, Sampler, Settings};
+///
+/// let mut decoder = Decoder::load("model.q4.onnx", &Settings::default())?;
+/// let (mut sampler, mut tokens) = (Sampler::greedy(), vec![504, 2365, 282]);
+/// for _ in 0..20 {
+///     tokens = vec![sampler.pick(decoder.step(&tokens)?)];
+/// }
+/// # Ok::<(), tract_quant::prelude::TractError>(())
+/// ```
+#[derive(Debug)]
+pub struct Decoder {
+    state: TypedSimpleState,
+    interface: Interface,
+    memory: Memory,
+    seen: usize,
+    logits: TValue,
+}
+
+/// How a step learns of the tokens before it.
+#[derive(Debug)]
+enum Memory {
+    /// Ops in the graph hold the caches, with room for as many tokens as this symbol says.
+    InPlace(Symbol),
+    /// Each step's caches are copied out, to be these inputs of the next.
+    Copied(Vec<usize>, TVec<TValue>),
+    /// The export has no cache, and reads every token again.
+    Tokens(Vec<u32>),
+}
+
+impl Decoder {
+    pub fn load(path: impl AsRef<Path>, settings: &Settings) -> TractResult<Decoder> {
+        let document = Document::new(File::open(path.as_ref())?)?;
+        let decoder = guard(|| Decoder::new(settings.lower_document(&document)?, settings));
+        decoder.with_context(|| format!("cannot generate with {}", path.as_ref().display()))
+    }
+
+    /// `model` is lowered.
+    pub(crate) fn new(mut model: TypedModel, settings: &Settings) -> TractResult<Decoder> {
+        let mut interface = Interface::new(&model, &[])?;
+        let logits = logits_position(&model, &interface).context(
+            "it is not a language model: it must take one sequence of token ids and give logits over the same vocabulary",
+        )?;
+        last_row_only(&mut model, logits)?;
+        let pasts = graph::pasts(&model);
+        let (memory, outputs) = if pasts.is_empty() {
+            (Memory::Tokens(vec![]), vec![logits])
+        } else if pasts.iter().all(|past| only_attention_reads(&model, past)) {
+            interface.feeds_past = false;
+            (Memory::InPlace(keep_in_place(&mut model, &pasts)?), vec![logits])
+        } else {
+            let outputs = [logits].into_iter().chain(pasts.iter().map(|past| past.output)).collect();
+            (Memory::Copied(pasts.iter().map(|past| past.input).collect(), tvec!()), outputs)
+        };
+        graph::select_outputs(&mut model, &outputs)?;
+        let state = settings.plan(model, &RunOptions::default())?.spawn()?;
+        Ok(Decoder { state, interface, memory, seen: 0, logits: tensor0(0f32).into() })
+    }
+
+    /// Reads `tokens` after those read so far, and returns the logits of the token to come.
+    pub fn step(&mut self, tokens: &[u32]) -> TractResult<&[f32]> {
+        self.step_batch(tokens, 1)
+    }
+
+    /// Whether the model has positions for `more` tokens.
+    pub fn has_room_for(&self, more: usize) -> bool {
+        self.interface.accepts(Extent { batch: 1, length: self.seen + more, past: 0 })
+    }
+
+    /// Forgets what has been read.
+    pub fn reset(&mut self) {
+        self.seen = 0;
+    }
+
+    /// `tokens` holds `batch` sequences, one after the other, and so do the logits.
+    pub(crate) fn step_batch(&mut self, tokens: &[u32], batch: usize) -> TractResult<&[f32]> {
+        let (length, seen) = (tokens.len() / batch, self.seen);
+        ensure!(length > 0, "a step needs at least one token");
+        ensure!(self.has_room_for(length), "{} tokens are more than the model has positions for", seen + length);
+        self.state.reset_turn()?;
+        let inputs = match &mut self.memory {
+            Memory::InPlace(capacity) => {
+                let mut symbols = self.interface.symbols(Extent { batch, length, past: seen });
+                symbols.set(capacity, (seen + length).next_power_of_two().max(256) as i64);
+                self.state.turn_state.resolved_symbols = symbols;
+                self.interface.feed_tokens(tokens, batch, seen)?
+            }
+            Memory::Copied(positions, caches) => {
+                let mut inputs = self.interface.feed_tokens(tokens, batch, seen)?;
+                positions
+                    .iter()
+                    .zip(caches.iter().filter(|_| seen > 0))
+                    .for_each(|(&at, cache)| inputs[at] = cache.clone());
+                inputs
+            }
+            Memory::Tokens(all) => {
+                all.truncate(seen);
+                all.extend(tokens);
+                self.interface.feed_tokens(all, 1, 0)?
+            }
+        };
+        let mut outputs = guard(|| self.state.run(inputs))?;
+        self.logits = outputs.remove(0);
+        if let Memory::Copied(_, caches) = &mut self.memory {
+            *caches = outputs;
+        }
+        self.seen += length;
+        floats(&self.logits)
+    }
+}
+
+/// The output that scores each position's next token.
+pub(crate) fn logits_position(model: &TypedModel, interface: &Interface) -> Option<usize> {
+    let vocabulary = interface.vocabulary()?.to_dim();
+    (0..model.outputs.len())
+        .find(|&at| model.output_fact(at).is_ok_and(|fact| fact.rank() == 3 && fact.shape[2] == vocabulary))
+}
+
+fn last_row_only(model: &mut TypedModel, position: usize) -> TractResult<()> {
+    let node = model.node(model.outputs[position].node).clone();
+    let head =
+        node.op_as::<Linear>().filter(|op| op.geometry.is_none() && node.inputs.len() == 1 && node.outputs.len() == 1);
+    let x = if head.is_some() { node.inputs[0] } else { model.outputs[position] };
+    let end = model.outlet_fact(x)?.shape[1].clone();
+    let mut y = wire(model, "last_position", Slice { axis: 1, start: end.clone() - 1, end }, &[x])?;
+    if let Some(head) = head {
+        y = wire(model, &node.name, head.clone(), &[y])?;
+    }
+    model.outputs[position] = wire(model, "logits.f32", tract_core::ops::cast::cast(DatumType::F32), &[y])?;
+    Ok(())
+}
+
+fn only_attention_reads(model: &TypedModel, past: &Past) -> bool {
+    let grown = model.outputs[past.output];
+    let along_rows = |inlet: &InletId| {
+        let attention = model.node(inlet.node).op_as::<Attention>();
+        attention.is_some_and(|op| matches!(inlet.slot, 1 | 2) && op.views[inlet.slot].row == Some(past.axis))
+    };
+    let alone =
+        model.outlet_successors(model.inputs[past.input]).len() == 1 && model.node(grown.node).inputs.len() == 2;
+    alone && model.outlet_successors(grown).iter().all(along_rows)
+}
+
+/// Replaces each growing cache with an op that holds it, and returns the symbol of their capacity.
+fn keep_in_place(model: &mut TypedModel, pasts: &[Past]) -> TractResult<Symbol> {
+    let capacity = model.new_sym_with_prefix("capacity");
+    for &Past { input, output, axis } in pasts {
+        let concat = model.node(model.outputs[output].node).clone();
+        let past = model.input_fact(input)?.shape[axis].clone();
+        let cache = wire(model, &concat.name, Cache { axis, past, capacity: capacity.clone() }, &concat.inputs[1..])?;
+        for &inlet in &concat.outputs[0].successors {
+            model.add_edge(cache, inlet)?;
+            let attention =
+                model.node_mut(inlet.node).op_as_mut::<Attention>().context("only attention reads a cache")?;
+            attention.keys = Some(concat.outputs[0].fact.shape[axis].clone());
+        }
+    }
+    let gone: Vec<OutletId> = pasts.iter().map(|past| model.inputs[past.input]).collect();
+    model.inputs.retain(|input| !gone.contains(input));
+    Ok(capacity)
+}
+
+/// Picks tokens from logits.
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    kernel: Kernel,
+    temperature: f32,
+    rng: fastrand::Rng,
+    weights: Vec<f32>,
+}
+
+impl Sampler {
+    /// Always the likeliest token.
+    pub fn greedy() -> Sampler {
+        Sampler::new(0.0, 0)
+    }
+
+    /// Draws from `softmax(logits / temperature)`. A temperature of 0 is greedy.
+    pub fn new(temperature: f32, seed: u64) -> Sampler {
+        Sampler { kernel: Kernel::best(), temperature, rng: fastrand::Rng::with_seed(seed), weights: vec![] }
+    }
+
+    pub fn pick(&mut self, logits: &[f32]) -> u32 {
+        if self.temperature <= 0.0 {
+            return arg_max(logits) as u32;
+        }
+        logits.clone_into(&mut self.weights);
+        softmax_weights(self.kernel, &mut self.weights, self.temperature);
+        let mut left = self.rng.f64() * self.weights.iter().copied().map(f64::from).sum::<f64>();
+        let drawn = self.weights.iter().position(|&weight| {
+            left -= f64::from(weight);
+            left < 0.0
+        });
+        drawn.unwrap_or_else(|| arg_max(logits)) as u32
+    }
+}
+
+/// The first of the largest values.
+pub(crate) fn arg_max(values: &[f32]) -> usize {
+    let mut best = (0, f32::NEG_INFINITY);
+    for (run, values) in values.chunks(64).enumerate() {
+        // This test vectorizes, and nearly always fails.
+        if values.iter().fold(false, |any, &value| any | (value > best.1)) {
+            best = (run * 64..)
+                .zip(values)
+                .fold(best, |best, (at, &value)| if value > best.1 { (at, value) } else { best });
+        }
+    }
+    best.0
+}

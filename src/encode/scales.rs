@@ -1,0 +1,86 @@
+//! Choosing a row's f16 scales, and rounding weights to the codes that they allow.
+
+use half::f16;
+use tract_quant_kernels::{BLOCK, Bits, GROUP, Kernel, Precision, best_scales};
+
+/// The smallest positive f16.
+const TINY: f32 = 5.960_464_5e-8;
+
+pub struct Chooser {
+    kernel: Kernel,
+    bits: Bits,
+    /// Whether the scales of each group must fold into one, as [`Precision::Per128`] describes.
+    fold: bool,
+    importance: Vec<[f32; BLOCK]>,
+}
+
+impl Chooser {
+    /// `importance` weighs each column's error.
+    pub fn new(bits: Bits, activations: Precision, importance: &[f32]) -> Chooser {
+        let mut padded = vec![[0.0; BLOCK]; importance.len().div_ceil(BLOCK)];
+        padded.as_flattened_mut()[..importance.len()].copy_from_slice(importance);
+        Chooser { kernel: Kernel::best(), bits, fold: activations == Precision::Per128, importance: padded }
+    }
+
+    pub fn choose(&self, weights: &[[f32; BLOCK]], scales: &mut [f16]) {
+        const RUN: usize = 64;
+        for ((weights, importance), scales) in
+            weights.chunks(RUN).zip(self.importance.chunks(RUN)).zip(scales.chunks_mut(RUN))
+        {
+            let best = &mut [0.0; RUN][..scales.len()];
+            best_scales(self.kernel, self.bits, weights, importance, best);
+            if self.fold {
+                best.chunks_mut(GROUP / BLOCK).for_each(|group| fold(self.bits, group));
+            }
+            scales.iter_mut().zip(best).for_each(|(scale, best)| *scale = to_f16(*best));
+        }
+    }
+}
+
+/// Among subnormals it rounds outwards, since a scale a third too small would clip the block.
+fn to_f16(scale: f32) -> f16 {
+    let steps = scale.abs() / TINY;
+    let scale = if (0.01..1024.0).contains(&steps) { (steps.ceil() * TINY).copysign(scale) } else { scale };
+    f16::from_f32(scale.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()))
+}
+
+/// Moves a group's scales to the nearest multiples of one unit.
+fn fold(bits: Bits, scales: &mut [f32]) {
+    let largest = scales.iter().fold(0.0f32, |max, scale| max.max(scale.abs()));
+    if bits == Bits::Eight {
+        return scales.fill(largest);
+    }
+    let multiple = |scale: f32, unit: f32| {
+        let factor = level(Bits::Eight, scale.abs() / unit + 0.1).clamp(1.0, 15.0);
+        (factor * unit).copysign(scale)
+    };
+    // A unit of 7 significant bits, times a factor of 4 bits, is exactly an f16.
+    let units = (0..16u8).map(|step| {
+        let unit = (largest / (15.1 - f32::from(step) * 0.31)).min(4352.0);
+        let unit = f32::from_bits((unit.to_bits() + (1 << 16)) & !((1 << 17) - 1));
+        (unit / TINY).ceil().max(1.0) * TINY
+    });
+    let cost = |unit: f32| scales.iter().map(|&scale| ((multiple(scale, unit) - scale) / largest).powi(2)).sum::<f32>();
+    let (_, unit) = units.map(|unit| (cost(unit), unit)).min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are units");
+    scales.iter_mut().filter(|scale| **scale != 0.0).for_each(|scale| *scale = multiple(*scale, unit));
+}
+
+#[inline(always)]
+pub fn inverse(scale: f32) -> f32 {
+    if scale == 0.0 { 0.0 } else { scale.recip() }
+}
+
+/// Adding this rounds a small float to an integer in its low bits, in a way that vectorizes.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// The integer nearest to `steps` that a code can stand for.
+#[inline(always)]
+pub fn level(bits: Bits, steps: f32) -> f32 {
+    let (low, high) = bits.range();
+    (steps.clamp(low, high) + ROUNDER) - ROUNDER
+}
+
+#[inline(always)]
+pub fn code(bits: Bits, level: f32) -> u8 {
+    ((level + ROUNDER).to_bits() as u8).wrapping_add(bits.middle())
+}

@@ -1,0 +1,109 @@
+//! Questions about a tract graph's inputs and outputs, and a guard around tract itself.
+
+use crate::passes::weights;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use tract_core::internal::*;
+use tract_core::ops::array::TypedConcat;
+
+/// Outlet labels cannot serve: one outlet may be two outputs, and tract's passes drop labels.
+const OUTPUT_NAMES: &str = "tract_quant.output_names";
+
+const OVERRIDABLE: &str = "tract_quant.overridable_inputs";
+
+fn names_property<'a>(model: &'a TypedModel, key: &str) -> Option<&'a [String]> {
+    model.properties.get(key)?.as_plain_ram()?.as_slice().ok()
+}
+
+pub fn set_overridable_inputs(model: &mut TypedModel, names: Vec<String>) {
+    model.properties.insert(OVERRIDABLE.into(), rctensor1(&names));
+}
+
+pub fn overridable_inputs(model: &TypedModel) -> Vec<String> {
+    names_property(model, OVERRIDABLE).unwrap_or_default().into()
+}
+
+pub fn set_output_names(model: &mut TypedModel, names: Vec<String>) {
+    model.properties.insert(OUTPUT_NAMES.into(), rctensor1(&names));
+}
+
+/// The names of a model's inputs, in the order in which it takes them.
+pub fn input_names(model: &TypedModel) -> Vec<String> {
+    model.inputs.iter().map(|input| model.node(input.node).name.clone()).collect()
+}
+
+/// The names of a model's outputs, in the order in which it gives them.
+pub fn output_names(model: &TypedModel) -> Vec<String> {
+    let stored = names_property(model, OUTPUT_NAMES);
+    let label = |&output: &OutletId| model.outlet_label(output).unwrap_or(&model.node(output.node).name).to_owned();
+    stored
+        .filter(|names| names.len() == model.outputs.len())
+        .map_or_else(|| model.outputs.iter().map(label).collect(), Vec::from)
+}
+
+/// Keeps only the outputs at these positions.
+pub fn select_outputs(model: &mut TypedModel, positions: &[usize]) -> TractResult<()> {
+    let names = output_names(model);
+    model.outputs = positions.iter().map(|&position| model.outputs[position]).collect();
+    set_output_names(model, positions.iter().map(|&position| names[position].clone()).collect());
+    model.compact()
+}
+
+/// A float input that the graph lengthens and gives back.
+#[derive(Clone, Copy, Debug)]
+pub struct Past {
+    pub input: usize,
+    pub output: usize,
+    pub axis: usize,
+}
+
+pub fn pasts(model: &TypedModel) -> Vec<Past> {
+    let past = |(output, outlet): (usize, &OutletId)| {
+        let node = model.node(outlet.node);
+        let (axis, first) = (node.op_as::<TypedConcat>()?.axis, *node.inputs.first()?);
+        let (input, fact) = (model.inputs.iter().position(|&input| input == first)?, model.outlet_fact(first).ok()?);
+        (fact.datum_type.is_float() && matches!(fact.shape[axis], TDim::Sym(_))).then_some(Past { input, output, axis })
+    };
+    model.outputs.iter().enumerate().filter_map(past).collect()
+}
+
+/// For each output, whether it is a KV cache. A first step's has no past to grow, and is known by the
+/// name that exporters give it.
+pub fn caches(model: &TypedModel) -> Vec<bool> {
+    let pasts = pasts(model);
+    let names = output_names(model).into_iter().enumerate();
+    names.map(|(output, name)| name.starts_with("present") || pasts.iter().any(|past| past.output == output)).collect()
+}
+
+/// The multiply-adds of a node.
+pub fn macs(model: &TypedModel, node: &TypedNode, symbols: &SymbolValues) -> u64 {
+    let costs = model.node_input_facts(node.id).and_then(|facts| node.op.cost(&facts)).unwrap_or_default();
+    let counts =
+        costs.iter().filter(|cost| matches!(cost.0, Cost::FMA(_))).filter_map(|cost| cost.1.maybe_eval_to_i64(symbols));
+    counts.map(|count| count.max(0) as u64).sum()
+}
+
+/// Of the multiply-adds that involve a weight, the share whose weight is quantized.
+pub fn quantized_share(model: &TypedModel, symbols: &SymbolValues) -> Option<f64> {
+    use tract_core::ops::{cnn::Conv, cnn::Deconv, einsum::EinSum};
+    let (mut quantized, mut total) = (0.0, 0.0);
+    for node in model.nodes() {
+        let constant = node.inputs.iter().any(|&input| model.outlet_fact(input).is_ok_and(|fact| fact.konst.is_some()));
+        let size = |only_quantized: bool| -> usize {
+            weights(&*node.op).filter(|w| !only_quantized || w.as_float().is_none()).map(|w| w.rows() * w.cols()).sum()
+        };
+        if size(false) > 0 || (constant && (node.op_is::<EinSum>() || node.op_is::<Conv>() || node.op_is::<Deconv>())) {
+            let macs = macs(model, node, symbols) as f64;
+            total += macs;
+            quantized += macs * size(true) as f64 / size(false).max(1) as f64;
+        }
+    }
+    (total > 0.0).then(|| quantized / total)
+}
+
+/// Turns a panic into an error. tract panics on some malformed graphs and out-of-range inputs.
+pub fn guard<T>(work: impl FnOnce() -> TractResult<T>) -> TractResult<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(anyhow!("the model or its input is invalid: {}", message.unwrap_or("no reason given")))
+    })
+}

@@ -1,0 +1,91 @@
+//! What a model file holds.
+
+use crate::graph::{guard, quantized_share};
+use crate::interface::Interface;
+use crate::onnx::{Document, File, Signature, precision_name};
+use crate::passes;
+use crate::site::{Reason, Site};
+use crate::weight::{Arithmetic, Values};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use tract_core::internal::*;
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// With its external data.
+    pub bytes: usize,
+    pub opset: i64,
+    pub inputs: Vec<Signature>,
+    pub outputs: Vec<Signature>,
+    pub metadata: BTreeMap<String, String>,
+    pub tensors: Vec<WeightInfo>,
+    /// Of the file's bytes, those of quantized weights.
+    pub quantized_bytes_share: f64,
+    /// Of the multiply-adds that involve a weight, on an input of the usual size, those that run on
+    /// the quantized kernels.
+    pub quantized_macs_share: Option<f64>,
+    /// Why the model cannot be run, if it cannot.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WeightInfo {
+    pub name: String,
+    /// The kinds of op that use it, joined by `+`.
+    pub op: String,
+    pub shape: Vec<usize>,
+    pub format: String,
+    /// How its products round their activations.
+    pub activations: Option<&'static str>,
+    pub bytes: usize,
+}
+
+impl WeightInfo {
+    pub(crate) fn new(site: &Site) -> WeightInfo {
+        let activations = match site.weight.as_ref().map(|weight| &weight.values) {
+            Some(Values::Blocks(matrix)) if site.ops != ["Gather"] => Some(precision_name(matrix.activations)),
+            _ => None,
+        };
+        let (name, op, shape) = (site.name.clone(), site.ops.join("+"), site.shape.clone());
+        WeightInfo { name, op, shape, format: site.format_name(), activations, bytes: site.bytes }
+    }
+}
+
+/// The files that make up the model at `path`: itself, then those of its external data.
+pub fn files_of(path: impl AsRef<Path>) -> TractResult<Vec<PathBuf>> {
+    Ok(File::open(path.as_ref())?.paths().map(Path::to_owned).collect())
+}
+
+/// Describes the ONNX file at `path`. `dims` fixes symbolic dimensions for counting multiply-adds.
+pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<Inspection> {
+    let document = Document::new(File::open(path.as_ref())?)?;
+    let lowered = guard(|| {
+        let mut model = document.import()?;
+        passes::lower(&mut model, Arithmetic::default())?;
+        Ok(model)
+    });
+    let (quantized_macs_share, problem) = match lowered {
+        Ok(model) => {
+            let interface = Interface::new(&model, dims)?;
+            (quantized_share(&model, &interface.symbols(interface.usual_extent())), None)
+        }
+        Err(error) => (None, Some(format!("{error:#}"))),
+    };
+    let Document { file, sites, .. } = &document;
+    let quantized: usize =
+        sites.iter().filter(|site| site.reason == Some(Reason::AlreadyQuantized)).map(|site| site.bytes).sum();
+    Ok(Inspection {
+        bytes: file.len(),
+        opset: file.opset(),
+        inputs: file.inputs(),
+        outputs: file.outputs(),
+        metadata: file.metadata().into_iter().collect(),
+        tensors: sites.iter().map(WeightInfo::new).collect(),
+        quantized_bytes_share: quantized as f64 / file.len() as f64,
+        quantized_macs_share,
+        problem,
+    })
+}

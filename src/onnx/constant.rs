@@ -1,0 +1,136 @@
+//! Following constants through the nodes that only rearrange them, without copying.
+
+use super::proto::{Node, Tensor};
+use super::tensor::{INT32, INT64, float_type};
+use bytes::Bytes;
+use std::collections::HashMap;
+use std::rc::Rc;
+use tract_quant_kernels::{FloatMatrix, QuantizedMatrix};
+
+/// The constants that a node can see, by the names of their values.
+pub type Scope = HashMap<String, Constant>;
+
+/// A strided view of a stored tensor.
+#[derive(Clone)]
+pub struct Constant {
+    pub stored: Rc<Stored>,
+    /// The length and stride of each axis.
+    pub axes: Vec<(usize, usize)>,
+    /// The element type after any casts.
+    pub data_type: i32,
+}
+
+pub struct Stored {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub data: Data,
+    pub overridable: bool,
+}
+
+pub enum Data {
+    Plain(i32, Bytes),
+    /// What one of this crate's functions decodes.
+    Blocks(QuantizedMatrix),
+}
+
+impl Constant {
+    pub fn new(stored: Stored, data_type: i32) -> Constant {
+        Constant { axes: row_major(&stored.shape), stored: Rc::new(stored), data_type }
+    }
+
+    pub fn of_tensor(name: &str, tensor: &Tensor, overridable: bool) -> Option<Constant> {
+        let shape = tensor.dims.iter().map(|&dim| dim as usize).collect();
+        let data = Data::Plain(tensor.data_type, tensor.raw_data.clone()?);
+        tensor.expected_bytes().ok()??;
+        Some(Constant::new(Stored { name: name.to_owned(), shape, data, overridable }, tensor.data_type))
+    }
+
+    /// The node's output, if that is a view of a constant.
+    pub fn of_node(node: &Node, scope: &Scope) -> Option<Constant> {
+        let name = node.output.first()?;
+        if node.standard_op() == "Constant" {
+            if let Some(ints) = node.attribute("value_ints") {
+                let bytes: Vec<u8> = ints.ints.iter().flat_map(|value| value.to_le_bytes()).collect();
+                return Constant::of_tensor(
+                    name,
+                    &Tensor::new(name, INT64, &[ints.ints.len()], Some(bytes.into())),
+                    false,
+                );
+            }
+            return Constant::of_tensor(name, node.attribute("value")?.t.as_ref()?, false);
+        }
+        let input = scope.get(node.input(0))?;
+        let axes = match node.standard_op() {
+            "Identity" => return Some(input.clone()),
+            "Cast" => {
+                let data_type = node.int("to", 0) as i32;
+                return float_type(input.data_type)
+                    .and(float_type(data_type))
+                    .map(|_| Constant { data_type, ..input.clone() });
+            }
+            "Transpose" => {
+                let rank = input.axes.len() as i64;
+                let order = node.attribute("perm").map_or_else(|| (0..rank).rev().collect(), |perm| perm.ints.clone());
+                let valid = order.len() == input.axes.len() && (0..rank).all(|axis| order.contains(&axis));
+                valid.then(|| order.iter().map(|&axis| input.axes[axis as usize]).collect())?
+            }
+            "Reshape" => input.reshaped(&scope.get(node.input(1))?.ints()?)?,
+            _ => return None,
+        };
+        Some(Constant { axes, ..input.clone() })
+    }
+
+    fn reshaped(&self, spec: &[i64]) -> Option<Vec<(usize, usize)>> {
+        let dim = |(axis, &dim): (usize, &i64)| match dim {
+            0 => self.axes.get(axis).map(|axis| axis.0),
+            -1 => Some(1),
+            _ => usize::try_from(dim).ok(),
+        };
+        let mut shape: Vec<usize> = spec.iter().enumerate().map(dim).collect::<Option<_>>()?;
+        let volume = |shape: &[usize]| shape.iter().try_fold(1usize, |total, &dim| total.checked_mul(dim));
+        if let Some(free) = spec.iter().position(|&dim| dim == -1) {
+            shape[free] = self.len().checked_div(volume(&shape)?)?;
+        }
+        (is_row_major(&self.axes) && volume(&shape)? == self.len()).then(|| row_major(&shape))
+    }
+
+    pub fn len(&self) -> usize {
+        self.axes.iter().map(|axis| axis.0).product()
+    }
+
+    /// The stored type and bytes, if this view has them in order and nobody can override them.
+    pub fn plain(&self) -> Option<(i32, &Bytes)> {
+        match &self.stored.data {
+            Data::Plain(data_type, bytes) if is_row_major(&self.axes) && !self.stored.overridable => {
+                Some((*data_type, bytes))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn ints(&self) -> Option<Vec<i64>> {
+        match self.plain()? {
+            (INT64, bytes) => Some(bytes.as_chunks().0.iter().map(|&value| i64::from_le_bytes(value)).collect()),
+            (INT32, bytes) => Some(bytes.as_chunks().0.iter().map(|&value| i32::from_le_bytes(value).into()).collect()),
+            _ => None,
+        }
+    }
+
+    /// The float matrix whose rows run over axis `row`, and whose columns over `cols`.
+    pub fn matrix(&self, row: usize, cols: &[usize]) -> Option<FloatMatrix> {
+        let Data::Plain(data_type, bytes) = &self.stored.data else { return None };
+        let cols: Vec<_> = cols.iter().map(|&axis| self.axes[axis]).collect();
+        Some(FloatMatrix::new(bytes.clone(), float_type(*data_type)?, &[self.axes[row]], &cols))
+    }
+}
+
+fn row_major(shape: &[usize]) -> Vec<(usize, usize)> {
+    (0..shape.len())
+        .map(|axis| (shape[axis], shape[axis + 1..].iter().fold(1, |a: usize, &b| a.saturating_mul(b))))
+        .collect()
+}
+
+pub fn is_row_major(axes: &[(usize, usize)]) -> bool {
+    let shape: Vec<usize> = axes.iter().map(|axis| axis.0).collect();
+    axes.iter().zip(row_major(&shape)).all(|(axis, expected)| axis.0 == 1 || *axis == expected)
+}

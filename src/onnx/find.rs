@@ -1,0 +1,173 @@
+//! Finding the sites of an ONNX graph and its subgraphs.
+
+use super::constant::{Constant, Data, Scope, is_row_major};
+use super::proto::{Graph, Node};
+use super::recognize::{self, Blocks};
+use super::tensor::float_type;
+use super::{ACTIVATIONS_KEY, File, forms, rewrite};
+use crate::site::{Reason, Site, Sites};
+use std::collections::HashSet;
+use tract_core::internal::*;
+use tract_quant_kernels::Precision;
+
+/// A file with its sites found.
+pub struct Document {
+    pub file: File,
+    pub sites: Vec<Site>,
+    /// By the position of the node, counting through subgraphs before the node that holds them.
+    pub(super) uses: HashMap<usize, Use>,
+}
+
+/// How one node uses a site.
+#[derive(Clone)]
+pub struct Use {
+    pub site: usize,
+    pub form: Form,
+    /// The node's input that is the weight.
+    pub input: usize,
+    /// The element type that the node computes in.
+    pub data_type: i32,
+    /// The stored tensor behind the weight.
+    pub source: String,
+}
+
+#[derive(Clone)]
+pub enum Form {
+    MatMul,
+    Gemm,
+    /// With the shape of its window.
+    Conv(Vec<usize>),
+    Gather {
+        columns: bool,
+    },
+    MatMulNBits,
+    /// With the length of the rows that it gives, which may include padding.
+    GatherBlockQuantized(usize),
+}
+
+impl Document {
+    pub fn new(file: File) -> TractResult<Document> {
+        let activations =
+            file.model.metadata(ACTIVATIONS_KEY).map(forms::parse_activations).transpose()?.unwrap_or_default();
+        let mut finder = Finder { sites: Sites::default(), uses: HashMap::new(), position: 0, activations };
+        finder.graph(&file.graph, Scope::new());
+        let mut document = Document { sites: finder.sites.into_list(), uses: finder.uses, file };
+        document.mark_other_uses();
+        document.file.release_pages();
+        Ok(document)
+    }
+
+    /// Finds the float tensors that would stay in the file even if every site were quantized.
+    fn mark_other_uses(&mut self) {
+        let remaining = rewrite::remaining_constants(self);
+        for usage in self.uses.values().filter(|usage| remaining.contains(&usage.source)) {
+            self.sites[usage.site].reason.get_or_insert(Reason::OtherUses);
+        }
+    }
+}
+
+struct Finder {
+    sites: Sites,
+    uses: HashMap<usize, Use>,
+    position: usize,
+    activations: HashMap<String, Precision>,
+}
+
+impl Finder {
+    fn graph(&mut self, graph: &Graph, mut scope: Scope) {
+        let inputs: HashSet<&str> = graph.input.iter().map(|input| input.name.as_str()).collect();
+        scope.retain(|name, _| !inputs.contains(name.as_str()));
+        for tensor in &graph.initializer {
+            let constant = Constant::of_tensor(&tensor.name, tensor, inputs.contains(tensor.name.as_str()));
+            scope.extend(constant.map(|constant| (tensor.name.clone(), constant)));
+        }
+        for node in &graph.node {
+            let constant = Constant::of_node(node, &scope).or_else(|| recognize::decoded(node, &scope));
+            scope.extend(node.output.first().cloned().zip(constant));
+        }
+        for (index, node) in graph.node.iter().enumerate() {
+            for inner in node.subgraphs() {
+                self.graph(inner, scope.clone());
+            }
+            if node.output.len() == 1 && !node.input(0).is_empty() && !node.input(1).is_empty() {
+                let usage =
+                    self.float_use(node, &scope).or_else(|| self.quantized_use(node, &graph.node[index + 1..], &scope));
+                self.uses.extend(usage.map(|usage| (self.position, usage)));
+            }
+            self.position += 1;
+        }
+    }
+
+    fn float_use(&mut self, node: &Node, scope: &Scope) -> Option<Use> {
+        let op =
+            ["MatMul", "Gemm", "Conv", "ConvTranspose", "Gather"].into_iter().find(|&op| op == node.standard_op())?;
+        let on_left = op == "Gather" || (matches!(op, "MatMul" | "Gemm") && !scope.contains_key(node.input(1)));
+        let input = usize::from(!on_left);
+        let constant = scope.get(node.input(input)).filter(|constant| constant.len() > 0)?;
+        let (kind, stored, rank) = (float_type(constant.data_type)?, &constant.stored, constant.axes.len());
+        let groups = usize::try_from(node.int("group", 1)).ok().filter(|&groups| groups > 0)?;
+        let matrix = |row: usize| Ok((row, vec![1 - row]));
+        let (form, axes) = match (op, rank) {
+            ("MatMul", 2) => (Form::MatMul, matrix(input)),
+            ("Gemm", 2) => (Form::Gemm, matrix(input ^ usize::from(node.int(["transA", "transB"][input], 0) != 0))),
+            ("Gather", 2) => {
+                let axis = node.int("axis", 0).rem_euclid(2) as usize;
+                (Form::Gather { columns: axis == 1 }, matrix(axis))
+            }
+            ("Conv", 3..=5) if constant.axes[0].0.is_multiple_of(groups) => {
+                let form = Form::Conv(constant.axes[2..].iter().map(|axis| axis.0).collect());
+                let depthwise = groups > 1 && constant.axes[1].0 == 1;
+                (form, if depthwise { Err(Reason::Depthwise) } else { Ok((0, (2..rank).chain([1]).collect())) })
+            }
+            ("ConvTranspose", _) => (Form::MatMul, Err(Reason::TransposedConv)),
+            ("MatMul", _) => (Form::MatMul, Err(Reason::NotAMatrix)),
+            _ => return None,
+        };
+        let site = match (axes, &stored.data) {
+            (Err(reason), _) => {
+                let site = self.sites.skipped(Site::skipped(&stored.name, stored.shape.clone(), kind, reason));
+                self.sites.add_user(site, op, node.label());
+                return None;
+            }
+            (Ok((row, cols)), Data::Plain(..)) => {
+                self.sites.float(&stored.name, stored.shape.clone(), groups, constant.matrix(row, &cols)?)
+            }
+            (Ok((row, cols)), Data::Blocks(matrix)) => {
+                let in_order: Vec<_> = [row].iter().chain(&cols).map(|&axis| constant.axes[axis]).collect();
+                let blocks =
+                    Blocks { name: stored.name.clone(), matrix: matrix.clone(), data_type: constant.data_type };
+                (is_row_major(&in_order) && in_order[0].0 == matrix.rows)
+                    .then(|| self.quantized_site(blocks, groups))?
+            }
+        };
+        let found = self.sites.add_user(site, op, node.label());
+        if stored.overridable {
+            found.reason = Some(Reason::Overridable);
+        }
+        Some(Use { site, form, input, data_type: constant.data_type, source: stored.name.clone() })
+    }
+
+    fn quantized_use(&mut self, node: &Node, later: &[Node], scope: &Scope) -> Option<Use> {
+        let (blocks, form, op, input) = if let Some(blocks) = recognize::product(node, scope) {
+            (blocks, Form::MatMulNBits, "MatMul", 1)
+        } else {
+            let mut blocks = recognize::table(node, scope)?;
+            let width = blocks.matrix.cols;
+            // Without its padding, a tied table is the very matrix that its product has.
+            let mut readers = later.iter().filter(|later| later.input.contains(&node.output[0]));
+            if let (Some(reader), None) = (readers.next(), readers.next()) {
+                blocks.matrix.cols = recognize::kept_columns(reader, scope, &blocks.matrix).unwrap_or(width);
+            }
+            (blocks, Form::GatherBlockQuantized(width), "Gather", 0)
+        };
+        let (data_type, source) = (blocks.data_type, blocks.name.clone());
+        let site = self.quantized_site(blocks, 1);
+        self.sites.add_user(site, op, node.label());
+        Some(Use { site, form, input, data_type, source })
+    }
+
+    fn quantized_site(&mut self, mut blocks: Blocks, groups: usize) -> usize {
+        blocks.matrix.activations = self.activations.get(&blocks.name).copied().unwrap_or_default();
+        self.sites.quantized(&blocks.name, groups, blocks.matrix)
+    }
+}

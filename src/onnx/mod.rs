@@ -1,0 +1,33 @@
+//! ONNX files: mapping them, finding their sites, writing them with blocks, and importing them.
+
+mod builder;
+mod constant;
+mod file;
+mod find;
+mod forms;
+mod functions;
+mod import;
+mod order;
+mod proto;
+mod recognize;
+mod rewrite;
+mod tensor;
+mod tract_ops;
+mod write;
+
+pub use file::File;
+pub use find::Document;
+pub use forms::{Stored, precision_name};
+pub use tensor::Signature;
+pub use write::Layout;
+
+/// The keys that this crate adds to a model's metadata.
+const VERSION_KEY: &str = "tract_quant.format_version";
+const OPTIONS_KEY: &str = "tract_quant.options";
+const ACTIVATIONS_KEY: &str = "tract_quant.activations";
+
+const FORMAT_VERSION: u32 = 1;
+
+/// The domain of the functions that decode a convolution's blocks.
+const DOMAIN: &str = "tract_quant";
+const MICROSOFT: &str = "com.microsoft";

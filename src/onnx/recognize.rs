@@ -1,0 +1,118 @@
+//! Reading weights that are already in blocks: those of `forms.rs`, and other tools' like them.
+
+use super::constant::{Constant, Data, Scope, Stored};
+use super::forms::{decoder_name, site_name};
+use super::proto::Node;
+use super::tensor::{FLOAT, FLOAT16, UINT8};
+use super::{DOMAIN, MICROSOFT};
+use half::f16;
+use tract_quant_kernels::{BLOCK, Bits, Precision, QuantizedMatrix, Scales};
+
+/// A node's weight, under the name of its site, and the type that the node computes in.
+pub struct Blocks {
+    pub name: String,
+    pub matrix: QuantizedMatrix,
+    pub data_type: i32,
+}
+
+/// The weight of a `MatMulNBits` node, if its form is one that this crate's ops can take.
+pub fn product(node: &Node, scope: &Scope) -> Option<Blocks> {
+    if (node.domain.as_str(), node.op_type.as_str(), node.input(4)) != (MICROSOFT, "MatMulNBits", "") {
+        return None;
+    }
+    let size = |name| usize::try_from(node.int(name, 0)).ok();
+    read(scope, [0, 1, 2].map(|input| node.input(input + 1)), bits(node)?, size("block_size")?, size("N")?, size("K")?)
+}
+
+/// The table of a `GatherBlockQuantized` node that picks whole rows.
+pub fn table(node: &Node, scope: &Scope) -> Option<Blocks> {
+    let rows = node.int("gather_axis", 0) == 0 && matches!(node.int("quantize_axis", 1), 1 | -1);
+    if (node.domain.as_str(), node.op_type.as_str(), rows) != (MICROSOFT, "GatherBlockQuantized", true) {
+        return None;
+    }
+    let (bits, block) = (bits(node)?, usize::try_from(node.int("block_size", 128)).ok()?);
+    let [(rows, _), (bytes, _)] = scope.get(node.input(0))?.axes[..] else { return None };
+    read(scope, [0, 2, 3].map(|input| node.input(input)), bits, block, rows, bytes * 8 / bits as usize)
+}
+
+/// The output of one of this crate's decoding functions, or of the slice that drops its padding.
+pub fn decoded(node: &Node, scope: &Scope) -> Option<Constant> {
+    let input = scope.get(node.input(0))?;
+    let (name, matrix) = if node.domain == DOMAIN {
+        let bits = [Bits::Four, Bits::Eight].into_iter().find(|&bits| decoder_name(bits) == node.op_type)?;
+        let [(rows, _), (blocks, _), _] = input.axes[..] else { return None };
+        let blocks = read(scope, [node.input(0), node.input(1), ""], bits, BLOCK, rows, blocks * BLOCK)?;
+        (blocks.name, blocks.matrix)
+    } else {
+        let Data::Blocks(matrix) = &input.stored.data else { return None };
+        let cols = kept_columns(node, scope, matrix)
+            .filter(|_| input.axes == [(matrix.rows, matrix.cols), (matrix.cols, 1)])?;
+        (input.stored.name.clone(), QuantizedMatrix { cols, ..matrix.clone() })
+    };
+    let shape = vec![matrix.rows, matrix.cols];
+    Some(Constant::new(Stored { name, shape, data: Data::Blocks(matrix), overridable: false }, FLOAT))
+}
+
+/// If the node is a `Slice` that only drops the padding of the matrix's rows, what it keeps.
+pub fn kept_columns(node: &Node, scope: &Scope, matrix: &QuantizedMatrix) -> Option<usize> {
+    let list = |name: &str, input: usize| match node.attribute(name) {
+        Some(attribute) => Some(attribute.ints.clone()),
+        None => scope.get(node.input(input))?.ints(),
+    };
+    if node.standard_op() != "Slice"
+        || !node.input(4).is_empty()
+        || list("starts", 1)? != [0]
+        || list("axes", 3)? != [-1]
+    {
+        return None;
+    }
+    let [end] = list("ends", 2)?[..] else { return None };
+    usize::try_from(end).ok().filter(|&end| end <= matrix.cols && end.div_ceil(matrix.block) == matrix.blocks_per_row())
+}
+
+fn bits(node: &Node) -> Option<Bits> {
+    [Bits::Four, Bits::Eight].into_iter().find(|&bits| bits as i64 == node.int("bits", 4))
+}
+
+fn read(
+    scope: &Scope,
+    [codes, scales, zeros]: [&str; 3],
+    bits: Bits,
+    block: usize,
+    rows: usize,
+    cols: usize,
+) -> Option<Blocks> {
+    if block < 8 || !block.is_power_of_two() || rows == 0 || cols == 0 {
+        return None;
+    }
+    let (codes, scales, per_row) = (scope.get(codes)?, scope.get(scales)?, cols.div_ceil(block));
+    let blocks = rows.checked_mul(per_row)?;
+    let (UINT8, bytes) = codes.plain()? else { return None };
+    if bytes.len() != blocks.checked_mul(block / 8 * bits as usize)? || scales.len() != blocks {
+        return None;
+    }
+    let zero_points = if zeros.is_empty() { None } else { Some(zero_points(scope.get(zeros)?, bits, rows, per_row)?) };
+    let (data_type, scales, activations) = (scales.data_type, floats(scales)?, Precision::Per32);
+    let matrix = QuantizedMatrix { rows, cols, bits, block, codes: bytes.clone(), scales, zero_points, activations };
+    Some(Blocks { name: site_name(&codes.stored.name).to_owned(), matrix, data_type })
+}
+
+fn floats(constant: &Constant) -> Option<Scales> {
+    match constant.plain()? {
+        (FLOAT, bytes) => Some(Scales::F32(bytes.as_chunks().0.iter().map(|&x| f32::from_le_bytes(x)).collect())),
+        (FLOAT16, bytes) => Some(Scales::F16(bytes.as_chunks().0.iter().map(|&x| f16::from_le_bytes(x)).collect())),
+        _ => None,
+    }
+}
+
+/// Zero points are floats, or codes packed row by row.
+fn zero_points(constant: &Constant, bits: Bits, rows: usize, per_row: usize) -> Option<Vec<f32>> {
+    if let Some(points) = floats(constant) {
+        return (constant.len() == rows * per_row)
+            .then(|| (0..constant.len()).map(|index| points.get(index)).collect());
+    }
+    let (UINT8, bytes) = constant.plain()? else { return None };
+    let points =
+        bytes.chunks(bits.bytes(per_row)).flat_map(|row| (0..per_row).map(|index| f32::from(bits.code(row, index))));
+    (bytes.len() == rows * bits.bytes(per_row)).then(|| points.collect())
+}

@@ -1,0 +1,126 @@
+//! The element types of ONNX tensors, their data, and the declared types of inputs and outputs.
+
+use super::proto::{Tensor, ValueInfo};
+use bytes::Bytes;
+use prost::Message;
+use serde::Serialize;
+use tract_core::internal::*;
+use tract_onnx::pb;
+use tract_quant_kernels::FloatType;
+
+pub const FLOAT: i32 = 1;
+pub const UINT8: i32 = 2;
+pub const INT32: i32 = 6;
+pub const INT64: i32 = 7;
+pub const FLOAT16: i32 = 10;
+pub const BFLOAT16: i32 = 16;
+
+/// By type code: the name and the bits of an element. Strings have no fixed size.
+const TYPES: [(&str, usize); 25] = [
+    ("?", 0),
+    ("f32", 32),
+    ("u8", 8),
+    ("i8", 8),
+    ("u16", 16),
+    ("i16", 16),
+    ("i32", 32),
+    ("i64", 64),
+    ("string", 0),
+    ("bool", 8),
+    ("f16", 16),
+    ("f64", 64),
+    ("u32", 32),
+    ("u64", 64),
+    ("c64", 64),
+    ("c128", 128),
+    ("bf16", 16),
+    ("f8", 8),
+    ("f8", 8),
+    ("f8", 8),
+    ("f8", 8),
+    ("u4", 4),
+    ("i4", 4),
+    ("f4", 4),
+    ("f8", 8),
+];
+
+fn describe(code: i32) -> (&'static str, usize) {
+    TYPES.get(code as usize).copied().unwrap_or(TYPES[0])
+}
+
+pub fn float_type(code: i32) -> Option<FloatType> {
+    match code {
+        FLOAT => Some(FloatType::F32),
+        FLOAT16 => Some(FloatType::F16),
+        BFLOAT16 => Some(FloatType::Bf16),
+        _ => None,
+    }
+}
+
+impl Tensor {
+    pub fn new(name: &str, data_type: i32, dims: &[usize], data: Option<Bytes>) -> Tensor {
+        let dims = dims.iter().map(|&dim| dim as i64).collect();
+        Tensor { name: name.into(), data_type, dims, raw_data: data, ..Tensor::default() }
+    }
+
+    /// The bytes that the dimensions call for, if elements have a known size.
+    pub fn expected_bytes(&self) -> TractResult<Option<usize>> {
+        let bits = describe(self.data_type).1;
+        let total = self.dims.iter().try_fold(bits.max(1), |total, &dim| total.checked_mul(usize::try_from(dim).ok()?));
+        let total =
+            total.with_context(|| format!("tensor {:?} has impossible dimensions {:?}", self.name, self.dims))?;
+        Ok((bits > 0).then_some(total.div_ceil(8)))
+    }
+
+    /// Moves the values into `raw_data`, wherever they were, and checks that they fill the shape.
+    pub fn normalize(&mut self) -> TractResult<()> {
+        let Some(expected) = self.expected_bytes()? else { return Ok(()) };
+        if self.raw_data.as_ref().is_none_or(Bytes::is_empty) {
+            let size = describe(self.data_type).1.div_ceil(8);
+            let narrow = |value: u64| value.to_le_bytes().into_iter().take(size);
+            let mut bytes: Vec<u8> =
+                std::mem::take(&mut self.float_data).into_iter().flat_map(f32::to_le_bytes).collect();
+            bytes.extend(std::mem::take(&mut self.double_data).into_iter().flat_map(f64::to_le_bytes));
+            bytes.extend(std::mem::take(&mut self.int32_data).into_iter().flat_map(|value| narrow(value as u64)));
+            bytes.extend(std::mem::take(&mut self.int64_data).into_iter().flat_map(i64::to_le_bytes));
+            bytes.extend(std::mem::take(&mut self.uint64_data).into_iter().flat_map(narrow));
+            self.raw_data = Some(bytes.into());
+        }
+        let found = self.raw_data.as_ref().map_or(0, Bytes::len);
+        ensure!(
+            found == expected,
+            "tensor {:?} has dimensions {:?}, which need {expected} bytes, but holds {found}",
+            self.name,
+            self.dims
+        );
+        Ok(())
+    }
+}
+
+/// The declared name, type and shape of an input or output.
+#[derive(Clone, Debug, Serialize)]
+pub struct Signature {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub element_type: &'static str,
+    /// Numbers, or the names of symbolic dimensions.
+    pub shape: Vec<serde_json::Value>,
+}
+
+impl ValueInfo {
+    pub fn tensor_type(&self) -> Option<pb::type_proto::Tensor> {
+        let pb::type_proto::Value::TensorType(tensor) = pb::TypeProto::decode(self.kind.clone()?).ok()?.value?;
+        Some(tensor)
+    }
+
+    pub fn signature(&self) -> Signature {
+        use pb::tensor_shape_proto::dimension::Value;
+        let tensor = self.tensor_type().unwrap_or_default();
+        let dims = tensor.shape.unwrap_or_default().dim.into_iter().map(|dim| match dim.value {
+            Some(Value::DimValue(size)) => size.into(),
+            Some(Value::DimParam(name)) => name.into(),
+            None => "?".into(),
+        });
+        Signature { name: self.name.clone(), element_type: describe(tensor.elem_type).0, shape: dims.collect() }
+    }
+}

@@ -1,0 +1,203 @@
+//! Writing a quantized model as a stream, one tensor at a time.
+
+use super::forms::{self, BIAS, CODES, Forms, SCALES, Stored};
+use super::proto::{Entry, GRAPH_TAG, Graph, INITIALIZER_TAG, Model, Opset, RAW_DATA_TAG, Tensor};
+use super::rewrite::rewrite;
+use super::tensor::{FLOAT16, UINT8};
+use super::{ACTIVATIONS_KEY, DOMAIN, Document, FORMAT_VERSION, MICROSOFT, OPTIONS_KEY, VERSION_KEY};
+use crate::encode::Encoded;
+use bytes::Bytes;
+use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
+use std::collections::BTreeMap;
+use std::io::Write;
+use tract_core::internal::*;
+use tract_quant_kernels::{BLOCK, Scales};
+
+/// Protobuf readers refuse a larger message.
+const MAX_MESSAGE: usize = i32::MAX as usize;
+
+/// With external data, smaller tensors stay in the model, where shape inference can read them.
+const MIN_EXTERNAL: usize = 1024;
+
+/// A quantized model, complete but for the bytes of its blocks.
+pub struct Layout {
+    model: Model,
+    graph: Graph,
+    initializers: Vec<Initializer>,
+}
+
+struct Initializer {
+    /// Without its data.
+    header: Tensor,
+    len: usize,
+    data: Data,
+}
+
+enum Data {
+    None,
+    Kept(Bytes),
+    /// A site's parts follow each other, the codes first.
+    Codes(usize),
+    Scales,
+    Bias,
+}
+
+impl Layout {
+    /// `stored` has an entry for each site. External data, if needed, is said to be in `data_name`.
+    pub fn new(document: &Document, stored: &[Option<Stored>], options: &str, data_name: &str) -> TractResult<Layout> {
+        let mut forms = Forms::new(&document.file.graph, &document.sites, stored);
+        let mut graph = rewrite(document, &mut forms);
+        let mut initializers = Vec::new();
+        for mut header in std::mem::take(&mut graph.initializer) {
+            let data = header.raw_data.take();
+            initializers.push(Initializer {
+                header,
+                len: data.as_ref().map_or(0, Bytes::len),
+                data: data.map_or(Data::None, Data::Kept),
+            });
+        }
+        for (index, (site, stored)) in document.sites.iter().zip(stored).enumerate() {
+            let (Some(weight), Some(stored)) = (&site.weight, stored) else { continue };
+            let dims = [weight.rows(), weight.cols().div_ceil(BLOCK), stored.bits.bytes(BLOCK)];
+            let parts = [
+                (CODES, UINT8, 3, Data::Codes(index)),
+                (SCALES, FLOAT16, 2, Data::Scales),
+                (BIAS, FLOAT16, 1, Data::Bias),
+            ];
+            for (suffix, data_type, rank, data) in parts.into_iter().take(2 + usize::from(stored.biased)) {
+                let header = Tensor::new(&format!("{}{suffix}", forms.names[index]), data_type, &dims[..rank], None);
+                initializers.push(Initializer { len: header.expected_bytes()?.unwrap_or(0), header, data });
+            }
+        }
+        let mut layout = Layout { model: describe(&document.file.model, &forms, options)?, graph, initializers };
+        if layout.len() > MAX_MESSAGE {
+            layout.move_out(data_name);
+            let inner = layout.model.encoded_len() + layout.graph_len();
+            ensure!(
+                inner <= MAX_MESSAGE,
+                "the model's nodes and subgraphs hold more than 2 GB, which ONNX cannot store"
+            );
+        }
+        Ok(layout)
+    }
+
+    fn move_out(&mut self, location: &str) {
+        let mut offset = 0;
+        for Initializer { header, len, .. } in self.initializers.iter_mut().filter(|tensor| tensor.len >= MIN_EXTERNAL)
+        {
+            let fields =
+                [("location", location.to_owned()), ("offset", offset.to_string()), ("length", len.to_string())];
+            (header.data_location, header.external_data) =
+                (1, fields.map(|(key, value)| Entry { key: key.into(), value }).into());
+            offset += *len;
+        }
+    }
+
+    pub fn has_external_data(&self) -> bool {
+        self.initializers.iter().any(Initializer::is_external)
+    }
+
+    fn graph_len(&self) -> usize {
+        let inner = |tensor: &Initializer| tensor.prefix().len() + if tensor.is_external() { 0 } else { tensor.len };
+        self.graph.encoded_len() + self.initializers.iter().map(inner).sum::<usize>()
+    }
+
+    /// The bytes that [`Layout::write`] writes, external data included.
+    pub fn len(&self) -> usize {
+        let external: usize =
+            self.initializers.iter().filter(|tensor| tensor.is_external()).map(|tensor| tensor.len).sum();
+        let graph = self.graph_len();
+        self.model.encoded_len() + field(GRAPH_TAG, graph).len() + graph + external
+    }
+
+    /// Asks `encode` for each site's blocks as their turn comes.
+    pub fn write(
+        &self,
+        out: &mut dyn Write,
+        external: &mut dyn Write,
+        encode: &mut dyn FnMut(usize) -> Encoded,
+    ) -> std::io::Result<()> {
+        // The graph goes first, so that a truncated file lacks its operator sets and is refused.
+        out.write_all(&field(GRAPH_TAG, self.graph_len()))?;
+        out.write_all(&self.graph.encode_to_vec())?;
+        let halves = |values: &[f16]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>().into();
+        let mut encoded = None;
+        for initializer in &self.initializers {
+            if let Data::Codes(site) = initializer.data {
+                drop(encoded.take());
+                encoded = Some(encode(site));
+            }
+            let data: Bytes = match (&initializer.data, &encoded) {
+                (Data::Kept(bytes), _) => bytes.clone(),
+                (Data::Codes(_), Some(encoded)) => encoded.matrix.codes.clone(),
+                (Data::Scales, Some(Encoded { matrix, .. })) => match &matrix.scales {
+                    Scales::F16(scales) => halves(scales),
+                    Scales::F32(_) => unreachable!("encoders give f16 scales"),
+                },
+                (Data::Bias, Some(Encoded { bias: Some(bias), .. })) => halves(bias),
+                _ => Bytes::new(),
+            };
+            assert_eq!(data.len(), initializer.len, "{} was not encoded as planned", initializer.header.name);
+            out.write_all(&initializer.prefix())?;
+            if initializer.is_external() { external.write_all(&data)? } else { out.write_all(&data)? }
+        }
+        let Model { opset_import, .. } = &self.model;
+        out.write_all(&Model { opset_import: vec![], ..self.model.clone() }.encode_to_vec())?;
+        out.write_all(&Model { opset_import: opset_import.clone(), ..Model::default() }.encode_to_vec())
+    }
+}
+
+impl Initializer {
+    fn is_external(&self) -> bool {
+        self.header.data_location == 1
+    }
+
+    /// All that comes before the data in the graph's message.
+    fn prefix(&self) -> Vec<u8> {
+        let inline = !self.is_external() && !matches!(self.data, Data::None);
+        let mut header = self.header.encode_to_vec();
+        if inline {
+            header.extend(field(RAW_DATA_TAG, self.len));
+        }
+        [field(INITIALIZER_TAG, header.len() + if inline { self.len } else { 0 }), header].concat()
+    }
+}
+
+/// The start of a protobuf field of `len` bytes.
+fn field(tag: u32, len: usize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode_key(tag, WireType::LengthDelimited, &mut bytes);
+    encode_varint(len as u64, &mut bytes);
+    bytes
+}
+
+/// The model around the graph: its operator sets, functions and metadata.
+fn describe(original: &Model, forms: &Forms, options: &str) -> TractResult<Model> {
+    let mut model = original.clone();
+    let mut domains = vec![MICROSOFT];
+    // Version 4 lets initializers be constant, and version 8 brings functions.
+    model.ir_version = model.ir_version.max(if forms.decoders.is_empty() { 4 } else { 8 });
+    for &bits in &forms.decoders {
+        domains.push(DOMAIN);
+        if model.functions.iter().all(|function| function.name != forms::decoder_name(bits)) {
+            model.functions.push(forms::decoder(bits, original.opset()));
+        }
+    }
+    for domain in domains {
+        if model.opset_import.iter().all(|opset| opset.domain != domain) {
+            model.opset_import.push(Opset { domain: domain.into(), version: 1 });
+        }
+    }
+    let mut activations: BTreeMap<String, String> =
+        serde_json::from_str(original.metadata(ACTIVATIONS_KEY).unwrap_or("{}"))?;
+    activations.extend(forms.activations());
+    let entries = [
+        (VERSION_KEY, FORMAT_VERSION.to_string()),
+        (OPTIONS_KEY, options.into()),
+        (ACTIVATIONS_KEY, serde_json::to_string(&activations)?),
+    ];
+    model.metadata_props.retain(|entry| entries.iter().all(|(key, _)| entry.key != *key));
+    model.metadata_props.extend(entries.map(|(key, value)| Entry { key: key.into(), value }));
+    Ok(model)
+}

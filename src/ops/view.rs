@@ -1,0 +1,76 @@
+//! Reading a tensor in place through the moves, broadcasts and merges that the graph had before it.
+
+use tract_core::internal::*;
+use tract_core::ops::array::MultiBroadcastTo;
+
+/// A tensor seen as a sequence of matrices, each with contiguous rows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct View {
+    /// The lengths that the sequence is counted by, slowest first, and the axis that each moves
+    /// along. Without one, or along an axis of length 1, the matrix is repeated.
+    pub outer: Vec<(TDim, Option<usize>)>,
+    pub row: Option<usize>,
+    pub col: usize,
+}
+
+impl View {
+    /// The rows of a tensor that broadcasts to `shape`, each as a matrix of its own.
+    pub fn rows(shape: &[TDim]) -> View {
+        let col = shape.len() - 1;
+        View { outer: (0..col).map(|axis| (shape[axis].clone(), Some(axis))).collect(), row: None, col }
+    }
+
+    /// The same view of the input of `node`, if all that the node does is rearrange it.
+    pub fn before(&self, model: &TypedModel, node: &TypedNode) -> Option<View> {
+        let input = &model.outlet_fact(*node.inputs.first()?).ok()?.shape;
+        let view = match node.op_as::<AxisOp>() {
+            None => {
+                let output = &node.op_as::<MultiBroadcastTo>()?.shape;
+                (input.rank() == output.rank() && input[self.col] == output[self.col]).then(|| self.clone())?
+            }
+            Some(AxisOp::Reshape(at, parts, whole)) => self.unmerged(*at, parts, whole)?,
+            Some(op) => {
+                let back = |axis: usize| op.recip().transform_axis(axis);
+                let outer = self.outer.iter().map(|(len, axis)| (len.clone(), axis.and_then(back))).collect();
+                View { outer, row: self.row.and_then(back), col: back(self.col)? }
+            }
+        };
+        (view.col + 1 == input.rank()).then_some(view)
+    }
+
+    fn unmerged(&self, at: usize, parts: &[TDim], whole: &[TDim]) -> Option<View> {
+        let index =
+            self.outer.iter().position(|(len, axis)| *axis == Some(at) && std::slice::from_ref(len) == whole)?;
+        let shift = |axis: usize| if axis > at { axis + parts.len() - 1 } else { axis };
+        let mut outer: Vec<_> = self.outer.iter().map(|(len, axis)| (len.clone(), axis.map(shift))).collect();
+        outer.splice(index..=index, parts.iter().cloned().zip((at..).map(Some)));
+        Some(View { outer, row: self.row.map(shift), col: shift(self.col) })
+    }
+
+    /// The number of rows in `tensor`'s matrices, and their stride. One row has a stride of 0.
+    pub fn row_axis(&self, tensor: &Tensor) -> (usize, usize) {
+        self.row.map_or((1, 0), |axis| (tensor.shape()[axis], stride(tensor, axis)))
+    }
+
+    /// Where each matrix starts.
+    pub fn starts(&self, tensor: &Tensor, symbols: &SymbolValues) -> TractResult<Vec<usize>> {
+        let mut starts = vec![0];
+        for (len, axis) in self.outer.iter().rev() {
+            let (len, inner) = (usize::try_from(len.eval_to_i64(symbols)?)?, starts.len());
+            let found = axis.map_or(1, |axis| tensor.shape()[axis]);
+            ensure!(
+                found == 1 || found == len,
+                "shape {:?} has a length of {found} where {len} is needed",
+                tensor.shape()
+            );
+            let stride = axis.map_or(0, |axis| stride(tensor, axis));
+            starts.resize(len * inner, 0);
+            (inner..starts.len()).for_each(|index| starts[index] = starts[index - inner] + stride);
+        }
+        Ok(starts)
+    }
+}
+
+fn stride(tensor: &Tensor, axis: usize) -> usize {
+    if tensor.shape()[axis] == 1 { 0 } else { tensor.strides()[axis] as usize }
+}

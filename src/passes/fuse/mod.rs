@@ -1,0 +1,50 @@
+//! Rewrite rules that replace what a decluttered subgraph computes with one fused op.
+//!
+//! A rule is a function in a file of its own, and a line in [`RULES`]. Whatever no rule matches
+//! stays with tract's ops.
+
+mod attention;
+mod attention_output;
+mod broadcast;
+mod epilogue;
+mod filter;
+mod merge;
+mod norm;
+mod pattern;
+mod reshape;
+mod rotary;
+
+use tract_core::internal::*;
+use tract_quant_kernels::Kernel;
+
+/// Looks at one node. The nodes of its patch are looked at in turn, so a rule may take one step.
+type Rule = fn(Kernel, &TypedModel, &TypedNode) -> TractResult<Option<TypedModelPatch>>;
+
+const RULES: [(&str, Rule); 10] = [
+    ("broadcast", broadcast::sink),
+    ("rotary", rotary::detect),
+    ("attention", attention::detect),
+    ("attention output", attention_output::absorb),
+    ("norm", norm::detect),
+    ("norm affine", norm::absorb),
+    ("filter", filter::detect),
+    ("reshape", reshape::hoist),
+    ("epilogue", epilogue::absorb),
+    ("merge", merge::siblings),
+];
+
+pub fn fuse(model: &mut TypedModel, kernel: Kernel) -> TractResult<()> {
+    for (name, rule) in RULES {
+        let (mut id, before) = (0, model.nodes().len());
+        while id < model.nodes().len() {
+            let patch =
+                rule(kernel, model, model.node(id)).with_context(|| format!("fusing {name} at {}", model.node(id)))?;
+            patch.map_or(Ok(()), |patch| patch.apply(model))?;
+            id += 1;
+        }
+        if id > before {
+            model.compact()?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Keeping tract's declutter away from products with a symbolic factor, on which it fails.
+
+use super::wire::wire;
+use tract_core::internal::*;
+use tract_core::ops::binary::TypedBinOp;
+use tract_core::ops::math::Mul;
+
+/// tract casts every constant factor of a `Mul` to a number, even one such as the sequence length.
+pub fn shield_symbolic_factors(model: &mut TypedModel) -> TractResult<()> {
+    for id in 0..model.nodes().len() {
+        let node = model.node(id);
+        if !node.op_as::<TypedBinOp>().is_some_and(|op| op.0.is::<Mul>()) || node.outputs[0].fact.konst.is_some() {
+            continue;
+        }
+        for (slot, input) in node.inputs.clone().into_iter().enumerate() {
+            let fact = model.outlet_fact(input)?;
+            if fact.datum_type.is_tdim() && fact.uniform.as_ref().is_some_and(|value| value.cast_to::<i64>().is_err()) {
+                let name = format!("{}.factor", model.node(id).name);
+                let hidden = wire(model, &name, Opaque, &[input])?;
+                model.add_edge(hidden, InletId::new(id, slot))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Passes its input on, and tells the optimizer nothing about its value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Opaque;
+
+impl Op for Opaque {
+    fn name(&self) -> StaticName {
+        "Opaque".into()
+    }
+
+    op_as_typed_op!();
+}
+
+impl EvalOp for Opaque {
+    not_out_of_plan!();
+
+    fn eval(&self, ctx: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
+        let dims = inputs[0].to_plain_array_view::<TDim>()?.map(|dim| dim.eval(ctx.symbols));
+        Ok(tvec!(dims.into_tvalue()))
+    }
+}
+
+impl TypedOp for Opaque {
+    as_op!();
+
+    fn output_facts(&self, inputs: &[&TypedFact]) -> TractResult<TVec<TypedFact>> {
+        Ok(tvec!(inputs[0].datum_type.fact(inputs[0].shape.clone())))
+    }
+}

@@ -1,0 +1,237 @@
+//! Calibrating, checking, and raising sites until the error will do.
+
+use super::allocate::Ladder;
+use super::{Calibration, Choice, Options, Plan, Subject};
+use crate::calibrate::{Drawn, Reference, Rig, Target, damages, draw, walk};
+use crate::encode::{self, Encoded};
+use crate::evaluate::{OutputError, worst_error};
+use crate::format::Format;
+use crate::graph::guard;
+use crate::passes::Replacement;
+use crate::progress::Progress;
+use crate::samples::{Origin, Sample};
+use crate::site::Site;
+use std::sync::OnceLock;
+use tract_core::internal::*;
+use tract_quant_kernels::Precision;
+
+/// The errors above which the default goes on raising sites to Q8_0.
+const CEILING_RELATIVE: f64 = 0.25;
+const CEILING_KL: f64 = 0.15;
+
+/// After this many rounds, every site that can be raised is.
+const ROUNDS: usize = 4;
+
+/// How a plan was checked, and the means to check what is made of it.
+pub struct Checked {
+    pub rig: Rig,
+    pub reference: Reference,
+    pub origin: Origin,
+    pub outputs: Vec<OutputError>,
+}
+
+/// Each site by scale search, in each format, encoded when first asked for.
+struct Plain<'a> {
+    sites: &'a [Site],
+    encoded: Vec<[OnceLock<Encoded>; 2]>,
+}
+
+impl Plain<'_> {
+    fn get(&self, site: usize, format: Format) -> Option<&Encoded> {
+        let (matrix, bits) = (self.sites[site].as_float()?, format.bits()?);
+        Some(self.encoded[site][format as usize].get_or_init(|| encode::search(matrix, bits)))
+    }
+
+    fn all(&self, choices: &[Choice]) -> Vec<Option<Encoded>> {
+        choices.iter().enumerate().map(|(site, choice)| self.get(site, choice.format).cloned()).collect()
+    }
+
+    fn replacements(&self, encoded: &[Option<Encoded>]) -> Vec<Option<Replacement>> {
+        self.sites
+            .iter()
+            .zip(encoded)
+            .map(|(site, encoded)| Some(Replacement::new(site.weight.as_ref()?, encoded.as_ref()?)))
+            .collect()
+    }
+}
+
+pub struct Refiner<'a> {
+    subject: &'a Subject<'a>,
+    options: &'a Options,
+    progress: &'a dyn Progress,
+    plain: Plain<'a>,
+    rig: Rig,
+    origin: Origin,
+    fit: Vec<Sample>,
+    reference: Reference,
+    second_opinion: Option<Reference>,
+}
+
+/// Blocks for some choices, and their error.
+struct Attempt {
+    encoded: Vec<Option<Encoded>>,
+    outputs: Vec<OutputError>,
+    calibrated: bool,
+}
+
+impl<'a> Refiner<'a> {
+    /// The inner error is why the model cannot be run or checked. The outer is a fault in the options
+    /// or the user's samples.
+    pub fn new(
+        subject: &'a Subject,
+        options: &'a Options,
+        choices: &[Choice],
+        progress: &'a dyn Progress,
+    ) -> TractResult<TractResult<Refiner<'a>>> {
+        let plain = Plain { sites: subject.sites, encoded: subject.sites.iter().map(|_| Default::default()).collect() };
+        let mut rig = match guard(|| Rig::new((subject.graph)()?, &options.settings, &[])) {
+            Ok(rig) => rig,
+            Err(problem) if options.calibration == Calibration::Generated => return Ok(Err(problem)),
+            Err(problem) => {
+                return Err(problem.context("the model cannot be run, so it cannot be calibrated on samples"));
+            }
+        };
+        rig.interface.pin(&options.dims)?;
+        let given = match &options.calibration {
+            Calibration::Samples(all) => Some(
+                all.iter()
+                    .enumerate()
+                    .map(|(index, inputs)| Sample::new(format!("sample {index}"), inputs, &rig.interface)),
+            ),
+            _ => None,
+        };
+        let given = given.map(Iterator::collect::<TractResult<Vec<_>>>).transpose()?;
+        let prepared = guard(|| {
+            let quick = || plain.replacements(&plain.all(choices));
+            let Drawn { origin, fit, check, second_opinion } =
+                draw(&rig, &options.source(), given.as_deref(), &quick, progress)?;
+            let second_opinion = rig.reference(second_opinion).ok().filter(|reference| !reference.samples.is_empty());
+            Ok((origin, fit, rig.reference(check)?, second_opinion))
+        });
+        let (origin, fit, reference, second_opinion) = match prepared {
+            Err(problem) if options.calibration == Calibration::Generated => return Ok(Err(problem)),
+            prepared => prepared?,
+        };
+        if let Some(problem) = rig.obstacle(&reference)? {
+            return Ok(Err(anyhow!(problem)));
+        }
+        Ok(Ok(Refiner { subject, options, progress, plain, rig, origin, fit, reference, second_opinion }))
+    }
+
+    pub fn refine(self, mut choices: Vec<Choice>) -> TractResult<Plan> {
+        let (options, size) = (self.options, (self.subject.size)(&choices)?);
+        let ladder = choices.iter().any(|choice| choice.free).then(|| self.ladder(&choices, size)).transpose()?;
+        match (&ladder, options.max_size, options.max_error) {
+            (Some(ladder), Some(budget), _) => self.fill(ladder, &mut choices, size, budget)?,
+            (Some(ladder), None, None) => ladder.raise_outsized(&mut choices),
+            _ => {}
+        }
+        let mut attempt = self.attempt(&choices, ladder.as_ref())?;
+        for round in 1..=ROUNDS {
+            let excess = self.excess(&attempt.outputs);
+            let Some(ladder) = ladder.as_ref().filter(|_| excess > 1.0 && options.max_size.is_none()) else { break };
+            // Only a budget of the user's is worth leaving much of a model in float for.
+            let highest = if options.max_error.is_some() { Format::Float } else { Format::Q8_0 };
+            if !ladder.reduce(
+                &mut choices,
+                if round == ROUNDS { 0.0 } else { 0.8f64.powi(round as i32) / excess },
+                highest,
+            ) {
+                break;
+            }
+            attempt = self.attempt(&choices, Some(ladder))?;
+        }
+
+        let (Attempt { encoded, outputs, calibrated }, mut notes) = (attempt, vec![]);
+        let (error, over) = (worst_error(&outputs), self.excess(&outputs) > 1.0);
+        if let Some(budget) = options.max_error {
+            ensure!(!over, "an error of {budget} cannot be met with these options; the least that can is {error:.3e}");
+        } else if over {
+            notes.push(format!(
+                "The error of {error:.3} is high. Check the model on your own task before you rely on it."
+            ));
+        }
+        if !calibrated {
+            notes.push(
+                "Calibration did no better than scale search on held-out inputs, so the blocks are from scale search."
+                    .into(),
+            );
+        }
+        if self.second_opinion.is_some() {
+            notes.push("There are few distinct samples, so the error on them says little about other inputs.".into());
+        }
+        let checked = Checked { rig: self.rig, reference: self.reference, origin: self.origin, outputs };
+        Ok(Plan { choices, encoded, checked: Some(checked), notes })
+    }
+
+    fn ladder(&self, choices: &[Choice], size: usize) -> TractResult<Ladder> {
+        let mut encoded: Vec<Option<Encoded>> = choices
+            .iter()
+            .enumerate()
+            .map(|(site, c)| c.format.bits().and(self.plain.get(site, Format::Q4_0)).cloned())
+            .collect();
+        // The activations are judged apart, when each site is fitted.
+        encoded.iter_mut().flatten().for_each(|encoded| encoded.matrix.activations = Precision::Float);
+        let damages = damages(&self.rig, &self.fit, &self.plain.replacements(&encoded), true, self.progress)?;
+        Ok(Ladder::new(self.subject.sites, choices, &damages, &self.rig.work_shares(&self.fit[0], choices.len()), size))
+    }
+
+    /// The ladder's sizes leave out a few bytes of graph, so the result is measured.
+    fn fill(&self, ladder: &Ladder, choices: &mut [Choice], size: usize, budget: usize) -> TractResult<()> {
+        let (start, mut room) = (choices.to_vec(), budget - size);
+        loop {
+            choices.copy_from_slice(&start);
+            ladder.fill(choices, room as f64 / size as f64);
+            match (self.subject.size)(choices)?.saturating_sub(budget) {
+                0 => return Ok(()),
+                _ if room == 0 => break,
+                over => room = room.saturating_sub(over.max(room / 64)),
+            }
+        }
+        choices.copy_from_slice(&start);
+        Ok(())
+    }
+
+    /// How many times the allowed damage the worst output has.
+    fn excess(&self, outputs: &[OutputError]) -> f64 {
+        let excess = |output: &OutputError| match output.kl {
+            Some(kl) => kl / self.options.max_error.unwrap_or(CEILING_KL),
+            None => (output.relative_error / self.options.max_error.unwrap_or(crate::tune("CEIL", CEILING_RELATIVE)))
+                .powi(2),
+        };
+        outputs.iter().map(excess).fold(0.0, f64::max)
+    }
+
+    /// Calibrates, and keeps the result if it beats scale search wherever it is checked.
+    fn attempt(&self, choices: &[Choice], ladder: Option<&Ladder>) -> TractResult<Attempt> {
+        let target = |(site, choice): (usize, &Choice)| {
+            let damage_share = ladder.map(|ladder| ladder.damage(site, choice.format) / ladder.total(choices));
+            Some(Target { plain: self.plain.get(site, choice.format)?, damage_share })
+        };
+        let targets: Vec<Option<Target>> = choices.iter().enumerate().map(target).collect();
+        let candidates = [walk(&self.rig, &self.fit, self.origin, &targets, self.progress)?, self.plain.all(choices)];
+        let check = |reference: &Reference| -> TractResult<_> {
+            let check = |encoded: &[Option<Encoded>]| {
+                self.rig.check(reference, &self.plain.replacements(encoded), self.progress)
+            };
+            let outputs = [check(&candidates[0])?, check(&candidates[1])?];
+            if crate::tune("SHOW", 0.0) > 0.0 {
+                eprintln!(
+                    "fit {} check {}: cal {} plain {}",
+                    self.fit.len(),
+                    reference.samples.len(),
+                    worst_error(&outputs[0]),
+                    worst_error(&outputs[1])
+                );
+            } // TEMP
+            Ok((worst_error(&outputs[0]) <= worst_error(&outputs[1]), outputs))
+        };
+        let (mut calibrated, outputs) = check(&self.reference)?;
+        if let Some(reference) = self.second_opinion.as_ref().filter(|_| calibrated) {
+            calibrated = check(reference)?.0;
+        }
+        let (encoded, outputs) =
+            candidates.into_iter().zip(outputs).nth(usize::from(!calibrated)).context("there are two")?;
+        Ok(Attempt { encoded, outputs, calibrated })
+    }
+}

@@ -1,0 +1,155 @@
+//! From a file or a portable graph to something that runs.
+
+use crate::graph::guard;
+use crate::onnx::{Document, File};
+use crate::ops::Linear;
+use crate::passes;
+use crate::weight::Arithmetic;
+use bytes::Bytes;
+use rayon::ThreadPool;
+use rayon::prelude::*;
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use tract_core::internal::*;
+use tract_linalg::multithread::Executor;
+use tract_quant_kernels::Kernel;
+
+/// How a model runs.
+///
+/// ```
+/// let settings = tract_quant::Settings { threads: 1.try_into().ok(), ..Default::default() };
+/// let model = settings.load("models/digits.onnx")?;
+/// assert_eq!(tract_quant::output_names(model.model()), ["logits"]);
+/// # Ok::<(), tract_quant::prelude::TractError>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    /// By default, the cores that this process may use.
+    pub threads: Option<NonZeroUsize>,
+    /// By default, the best that this processor has.
+    pub kernel: Kernel,
+    /// Whether to keep activations in float, rather than round them to int8.
+    pub float_activations: bool,
+}
+
+/// Loads an ONNX file, quantized or not, with the default [`Settings`].
+pub fn load(path: impl AsRef<Path>) -> TractResult<Arc<TypedRunnableModel>> {
+    Settings::default().load(path)
+}
+
+/// Loads an ONNX model from memory, such as a `Vec<u8>` or the slice of `include_bytes!`.
+pub fn load_bytes(bytes: impl Into<Bytes>) -> TractResult<Arc<TypedRunnableModel>> {
+    Settings::default().load_bytes(bytes)
+}
+
+/// Reads an ONNX file into a tract graph, including the exports that tract's own importer refuses.
+/// Nothing is optimized, and the weights stay in the mapped file.
+pub fn import(path: impl AsRef<Path>) -> TractResult<TypedModel> {
+    let document = Document::new(File::open(path.as_ref())?)?;
+    guard(|| document.import())
+}
+
+impl Settings {
+    /// As [`load`], with these settings.
+    pub fn load(&self, path: impl AsRef<Path>) -> TractResult<Arc<TypedRunnableModel>> {
+        let document = Document::new(File::open(path.as_ref())?)?;
+        self.load_document(&document).with_context(|| format!("cannot run {}", path.as_ref().display()))
+    }
+
+    /// As [`load_bytes`], with these settings.
+    pub fn load_bytes(&self, bytes: impl Into<Bytes>) -> TractResult<Arc<TypedRunnableModel>> {
+        self.load_document(&Document::new(File::from_bytes(bytes.into())?)?)
+    }
+
+    /// What the `quant` runtime does, with these settings.
+    pub fn prepare(&self, model: TypedModel) -> TractResult<Arc<TypedRunnableModel>> {
+        self.prepare_with(model, &RunOptions::default())
+    }
+
+    fn prepare_with(&self, mut model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
+        guard(|| {
+            passes::find(&mut model)?;
+            passes::lower(&mut model, self.arithmetic())?;
+            self.pack(&model, &|| ())?;
+            self.plan(model, options)
+        })
+    }
+
+    pub(crate) fn load_document(&self, document: &Document) -> TractResult<Arc<TypedRunnableModel>> {
+        guard(|| self.plan(self.lower_document(document)?, &RunOptions::default()))
+    }
+
+    /// The fused graph, with its weights packed.
+    pub(crate) fn lower_document(&self, document: &Document) -> TractResult<TypedModel> {
+        let mut model = document.import()?;
+        passes::lower(&mut model, self.arithmetic())?;
+        self.pack(&model, &|| document.file.release_pages())?;
+        Ok(model)
+    }
+
+    fn pack(&self, model: &TypedModel, after_each: &(dyn Fn() + Sync)) -> TractResult<()> {
+        let products = model.nodes().iter().filter_map(|node| node.op_as::<Linear>()).flat_map(Linear::projections);
+        self.pool()?.install(|| {
+            products.collect::<Vec<_>>().par_iter().for_each(|projection| {
+                projection.weight.packed(self.arithmetic());
+                after_each();
+            });
+        });
+        Ok(())
+    }
+
+    /// Optimizes the ops that stayed with tract, and orders them all.
+    pub(crate) fn plan(&self, mut model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
+        model.optimize()?;
+        let executor = options.executor.clone().map_or_else(|| self.executor(), Ok)?;
+        model.into_runnable_with_options(&RunOptions { executor: Some(executor), ..options.clone() })
+    }
+
+    pub(crate) fn arithmetic(&self) -> Arithmetic {
+        Arithmetic { kernel: self.kernel, float_activations: self.float_activations }
+    }
+
+    /// The number of threads that these settings come to.
+    pub fn thread_count(&self) -> usize {
+        self.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+    }
+
+    pub(crate) fn executor(&self) -> TractResult<Executor> {
+        Ok(if self.thread_count() == 1 { Executor::SingleThread } else { Executor::MultiThread(self.pool()?) })
+    }
+
+    /// The one pool of this size, which every model and every quantizer shares.
+    pub(crate) fn pool(&self) -> TractResult<Arc<ThreadPool>> {
+        static POOLS: Mutex<Vec<Arc<ThreadPool>>> = Mutex::new(Vec::new());
+        let (mut pools, threads) = (POOLS.lock().unwrap_or_else(PoisonError::into_inner), self.thread_count());
+        if let Some(pool) = pools.iter().find(|pool| pool.current_num_threads() == threads) {
+            return Ok(pool.clone());
+        }
+        let pool =
+            rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tract-quant-{index}"));
+        pools.push(Arc::new(pool.build().with_context(|| format!("cannot start {threads} threads"))?));
+        Ok(pools[pools.len() - 1].clone())
+    }
+}
+
+/// The tract runtime that is registered as `quant`. It fuses the graph and packs its weights, and
+/// quantizes nothing. Without an executor in its options, it uses every core.
+#[derive(Debug)]
+pub struct QuantRuntime;
+
+impl Runtime for QuantRuntime {
+    fn name(&self) -> StaticName {
+        "quant".into()
+    }
+
+    fn check(&self) -> TractResult<()> {
+        Ok(())
+    }
+
+    fn prepare_with_options(&self, model: TypedModel, options: &RunOptions) -> TractResult<Box<dyn Runnable>> {
+        Ok(Box::new(Settings::default().prepare_with(model, options)?))
+    }
+}
+
+register_runtime!(QuantRuntime = QuantRuntime);
