@@ -152,7 +152,11 @@ fn only_attention_reads(model: &TypedModel, past: &Past) -> bool {
     let grown = model.outputs[past.output];
     let along_rows = |inlet: &InletId| {
         let attention = model.node(inlet.node).op_as::<Attention>();
-        attention.is_some_and(|op| matches!(inlet.slot, 1 | 2) && op.views[inlet.slot].row == Some(past.axis))
+        attention.is_some_and(|op| {
+            matches!(inlet.slot, 1 | 2)
+                && op.views[inlet.slot].row == Some(past.axis)
+                && op.views[inlet.slot].split.is_none()
+        })
     };
     let alone =
         model.outlet_successors(model.inputs[past.input]).len() == 1 && model.node(grown.node).inputs.len() == 2;

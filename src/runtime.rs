@@ -102,6 +102,7 @@ impl Settings {
     /// Optimizes the ops that stayed with tract, and orders them all.
     pub(crate) fn plan(&self, mut model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
         model.optimize()?;
+        keep_buffers_between_runs();
         let executor = options.executor.clone().map_or_else(|| self.executor(), Ok)?;
         model.into_runnable_with_options(&RunOptions { executor: Some(executor), ..options.clone() })
     }
@@ -130,6 +131,15 @@ impl Settings {
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tract-quant-{index}"));
         pools.push(Arc::new(pool.build().with_context(|| format!("cannot start {threads} threads"))?));
         Ok(pools[pools.len() - 1].clone())
+    }
+}
+
+/// By default tract keeps only small buffers from run to run, and the page faults of the large ones
+/// cost ResNet-50 a tenth of its time. The setting is the process's, so a choice of the app's stands.
+fn keep_buffers_between_runs() {
+    use tract_data::{buffer_cache::TRACT_BUFFER_CACHE_MAX_BLOCK as LIMIT, knobs::KnobSource};
+    if LIMIT.source() == KnobSource::Default {
+        LIMIT.set(64 << 20);
     }
 }
 

@@ -112,8 +112,8 @@ impl Site {
 #[derive(Default)]
 pub struct Sites {
     list: Vec<Site>,
-    /// Float sites by shape, groups, and the bits of their first and last rows.
-    floats: HashMap<(usize, usize, Vec<u32>), Vec<usize>>,
+    /// Float sites by shape, groups, and the bits of their first few weights.
+    floats: HashMap<([usize; 3], [u32; 16]), Vec<usize>>,
     /// The sites that are views of each stored tensor.
     by_name: HashMap<String, Vec<usize>>,
     /// Weights that were found in this crate's own ops, and their sites.
@@ -124,10 +124,9 @@ impl Sites {
     /// The site of `matrix`, which is a view of the tensor called `name`.
     pub fn float(&mut self, name: &str, shape: Vec<usize>, groups: usize, matrix: FloatMatrix) -> usize {
         let (rows, cols) = (matrix.rows(), matrix.cols());
-        let mut ends = vec![0.0; 2 * cols];
-        matrix.read_rows(0..1, &mut ends[..cols]);
-        matrix.read_rows(rows - 1..rows, &mut ends[cols..]);
-        let alike = self.floats.entry((rows, groups, ends.iter().map(|x| x.to_bits()).collect())).or_default();
+        let mut start = [0.0; 16];
+        matrix.left(start.len()).read_rows(0..1, &mut start);
+        let alike = self.floats.entry(([rows, cols, groups], start.map(f32::to_bits))).or_default();
         let (float_type, bytes) = (matrix.kind(), rows * cols * matrix.kind().size());
         let twin = alike.iter().copied().find(|&site| self.list[site].as_float().is_some_and(|m| equal(m, &matrix)));
         let site = twin.unwrap_or_else(|| {

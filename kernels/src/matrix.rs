@@ -188,6 +188,12 @@ impl FloatMatrix {
         self.kind
     }
 
+    /// The first `cols` columns, or as many as there are.
+    pub fn left(&self, cols: usize) -> FloatMatrix {
+        let col_offsets = self.col_offsets[..cols.min(self.cols())].to_vec();
+        FloatMatrix { bytes: self.bytes.clone(), kind: self.kind, row_axes: self.row_axes.clone(), col_offsets }
+    }
+
     /// Copies `rows` into `out`, one after the other.
     pub fn read_rows(&self, rows: Range<usize>, out: &mut [f32]) {
         match self.kind {

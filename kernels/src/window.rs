@@ -1,5 +1,7 @@
 //! The geometry of convolution and pooling over channels-last images.
 
+use std::ops::Range;
+
 /// How a window slides along one spatial axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Axis {
@@ -21,6 +23,16 @@ impl Axis {
     fn source(&self, output: usize, tap: usize) -> Option<usize> {
         let at = (output * self.stride + tap * self.dilation).wrapping_sub(self.pad);
         (at < self.input).then_some(at)
+    }
+
+    /// The taps that are not over padding at position `output`, and the input under the first of them.
+    #[inline(always)]
+    pub(crate) fn reach(&self, output: usize) -> (usize, Range<usize>) {
+        let inside = |&tap: &usize| self.source(output, tap).is_some();
+        let (first, last) = ((0..self.taps).find(inside), (0..self.taps).rfind(inside));
+        first.zip(last).map_or((0, 0..0), |(first, last)| {
+            (output * self.stride + first * self.dilation - self.pad, first..last + 1)
+        })
     }
 }
 
@@ -47,19 +59,33 @@ impl Window {
         self.0.iter().all(|a| a.taps == 1 && a.stride == 1 && a.pad == 0 && a.input == a.output)
     }
 
+    /// Replaces `lines` with the first input pixel of each line of the image that the window covers at
+    /// pixel `output`, or `None` for a line of padding.
+    #[inline(always)]
+    pub(crate) fn lines(&self, output: usize, lines: &mut Vec<Option<usize>>) {
+        let [depth, height, width] = &self.0;
+        let rest = output / width.output;
+        let (y, rest) = (rest % height.output, rest / height.output);
+        let (z, image) = (rest % depth.output, rest / depth.output);
+        lines.clear();
+        for dz in 0..depth.taps {
+            let plane = depth.source(z, dz).map(|z| image * depth.input + z);
+            lines
+                .extend((0..height.taps).map(|dy| Some((plane? * height.input + height.source(y, dy)?) * width.input)));
+        }
+    }
+
     /// Replaces `sources` with the input pixel under each tap of pixel `output`, or `None` for
     /// padding.
     pub(crate) fn sources(&self, output: usize, sources: &mut Vec<Option<usize>>) {
-        let [depth, height, width] = &self.0;
-        let (x, rest) = (output % width.output, output / width.output);
-        let (y, rest) = (rest % height.output, rest / height.output);
-        let (z, image) = (rest % depth.output, rest / depth.output);
-        sources.clear();
-        for dz in 0..depth.taps {
-            let plane = depth.source(z, dz).map(|z| image * depth.input + z);
-            for dy in 0..height.taps {
-                let line = plane.zip(height.source(y, dy)).map(|(plane, y)| (plane * height.input + y) * width.input);
-                sources.extend((0..width.taps).map(|dx| Some(line? + width.source(x, dx)?)));
+        let (width, x) = (&self.0[2], output % self.0[2].output);
+        self.lines(output, sources);
+        let lines = sources.len();
+        sources.resize(lines * width.taps, None);
+        for index in (0..lines).rev() {
+            let line = sources[index];
+            for (dx, source) in sources[index * width.taps..][..width.taps].iter_mut().enumerate() {
+                *source = line.zip(width.source(x, dx)).map(|(line, x)| line + x);
             }
         }
     }

@@ -49,11 +49,12 @@ impl Document {
     pub fn new(file: File) -> TractResult<Document> {
         let activations =
             file.model.metadata(ACTIVATIONS_KEY).map(forms::parse_activations).transpose()?.unwrap_or_default();
-        let mut finder = Finder { sites: Sites::default(), uses: HashMap::new(), position: 0, activations };
+        let mut finder =
+            Finder { file: &file, sites: Sites::default(), uses: HashMap::new(), position: 0, activations };
         finder.graph(&file.graph, Scope::new());
         let mut document = Document { sites: finder.sites.into_list(), uses: finder.uses, file };
         document.mark_other_uses();
-        document.file.release_pages();
+
         Ok(document)
     }
 
@@ -66,14 +67,15 @@ impl Document {
     }
 }
 
-struct Finder {
+struct Finder<'a> {
+    file: &'a File,
     sites: Sites,
     uses: HashMap<usize, Use>,
     position: usize,
     activations: HashMap<String, Precision>,
 }
 
-impl Finder {
+impl Finder<'_> {
     fn graph(&mut self, graph: &Graph, mut scope: Scope) {
         let inputs: HashSet<&str> = graph.input.iter().map(|input| input.name.as_str()).collect();
         scope.retain(|name, _| !inputs.contains(name.as_str()));
@@ -140,6 +142,7 @@ impl Finder {
                     .then(|| self.quantized_site(blocks, groups))?
             }
         };
+        self.file.release_pages();
         let found = self.sites.add_user(site, op, node.label());
         if stored.overridable {
             found.reason = Some(Reason::Overridable);

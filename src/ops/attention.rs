@@ -31,7 +31,7 @@ impl EvalOp for Attention {
         let shape: TVec<usize> = self.shape.iter().map(size).collect::<TractResult<_>>()?;
         let (queries, value_depth) = (shape[self.query_axis], shape[shape.len() - 1]);
         let rows = |input: usize| self.views[input].row_axis(&inputs[input]);
-        let cols = |input: usize| inputs[input].shape()[self.views[input].col];
+        let cols = |input: usize| self.views[input].cols(&inputs[input]);
         let keys = self.keys.as_ref().map_or(Ok(rows(1).0), size)?;
         let fits = |input: usize, len: usize| rows(input).0 == len || rows(input).0 == 1 || self.keys.is_some();
         ensure!(
@@ -81,7 +81,8 @@ impl TypedOp for Attention {
     fn cost(&self, inputs: &[&TypedFact]) -> TractResult<TVec<(Cost, TDim)>> {
         let keys = self.views[1].row.map_or(1.to_dim(), |axis| inputs[1].shape[axis].clone());
         let (value_depth, rows) = self.shape.split_last().context("attention has a depth")?;
-        let depths = value_depth.clone() + &inputs[0].shape[self.views[0].col];
+        let depths = value_depth.clone()
+            + self.views[0].split.map_or_else(|| inputs[0].shape[self.views[0].col].clone(), TDim::from);
         Ok(tvec!((Cost::FMA(f32::datum_type()), rows.iter().product::<TDim>() * keys * depths)))
     }
 }

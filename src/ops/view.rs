@@ -11,28 +11,35 @@ pub struct View {
     pub outer: Vec<(TDim, Option<usize>)>,
     pub row: Option<usize>,
     pub col: usize,
+    /// If set, the tensor's last axis counts as two, of which the second has this length.
+    pub split: Option<usize>,
 }
 
 impl View {
     /// The rows of a tensor that broadcasts to `shape`, each as a matrix of its own.
     pub fn rows(shape: &[TDim]) -> View {
         let col = shape.len() - 1;
-        View { outer: (0..col).map(|axis| (shape[axis].clone(), Some(axis))).collect(), row: None, col }
+        View { outer: (0..col).map(|axis| (shape[axis].clone(), Some(axis))).collect(), row: None, col, split: None }
     }
 
     /// The same view of the input of `node`, if all that the node does is rearrange it.
     pub fn before(&self, model: &TypedModel, node: &TypedNode) -> Option<View> {
-        let input = &model.outlet_fact(*node.inputs.first()?).ok()?.shape;
+        let input = &model.outlet_fact(*node.inputs.first().filter(|_| self.split.is_none())?).ok()?.shape;
         let view = match node.op_as::<AxisOp>() {
             None => {
                 let output = &node.op_as::<MultiBroadcastTo>()?.shape;
                 (input.rank() == output.rank() && input[self.col] == output[self.col]).then(|| self.clone())?
             }
+            Some(AxisOp::Reshape(at, from, to))
+                if (from.len(), to.len(), at + 1, self.col) == (1, 2, input.rank(), at + 1) =>
+            {
+                return Some(View { split: Some(to[1].to_usize().ok().filter(|&len| len > 0)?), ..self.clone() });
+            }
             Some(AxisOp::Reshape(at, parts, whole)) => self.unmerged(*at, parts, whole)?,
             Some(op) => {
                 let back = |axis: usize| op.recip().transform_axis(axis);
                 let outer = self.outer.iter().map(|(len, axis)| (len.clone(), axis.and_then(back))).collect();
-                View { outer, row: self.row.and_then(back), col: back(self.col)? }
+                View { outer, row: self.row.and_then(back), col: back(self.col)?, split: None }
             }
         };
         (view.col + 1 == input.rank()).then_some(view)
@@ -44,12 +51,27 @@ impl View {
         let shift = |axis: usize| if axis > at { axis + parts.len() - 1 } else { axis };
         let mut outer: Vec<_> = self.outer.iter().map(|(len, axis)| (len.clone(), axis.map(shift))).collect();
         outer.splice(index..=index, parts.iter().cloned().zip((at..).map(Some)));
-        Some(View { outer, row: self.row.map(shift), col: shift(self.col) })
+        Some(View { outer, row: self.row.map(shift), col: shift(self.col), split: None })
     }
 
     /// The number of rows in `tensor`'s matrices, and their stride. One row has a stride of 0.
     pub fn row_axis(&self, tensor: &Tensor) -> (usize, usize) {
-        self.row.map_or((1, 0), |axis| (tensor.shape()[axis], stride(tensor, axis)))
+        self.axis(tensor, self.row)
+    }
+
+    pub fn cols(&self, tensor: &Tensor) -> usize {
+        self.axis(tensor, Some(self.col)).0
+    }
+
+    /// The length and stride of an axis. A length of 1 has a stride of 0.
+    fn axis(&self, tensor: &Tensor, axis: Option<usize>) -> (usize, usize) {
+        let (len, stride) = match (axis, self.split) {
+            (None, _) => (1, 0),
+            (Some(axis), Some(cols)) if axis == self.col => (cols, 1),
+            (Some(axis), Some(cols)) if axis + 1 == self.col => (tensor.shape()[axis] / cols, cols),
+            (Some(axis), _) => (tensor.shape()[axis], tensor.strides()[axis] as usize),
+        };
+        (len, if len == 1 { 0 } else { stride })
     }
 
     /// Where each matrix starts.
@@ -57,20 +79,16 @@ impl View {
         let mut starts = vec![0];
         for (len, axis) in self.outer.iter().rev() {
             let (len, inner) = (usize::try_from(len.eval_to_i64(symbols)?)?, starts.len());
-            let found = axis.map_or(1, |axis| tensor.shape()[axis]);
+            let (found, stride) = self.axis(tensor, *axis);
             ensure!(
                 found == 1 || found == len,
                 "shape {:?} has a length of {found} where {len} is needed",
                 tensor.shape()
             );
-            let stride = axis.map_or(0, |axis| stride(tensor, axis));
+
             starts.resize(len * inner, 0);
             (inner..starts.len()).for_each(|index| starts[index] = starts[index - inner] + stride);
         }
         Ok(starts)
     }
-}
-
-fn stride(tensor: &Tensor, axis: usize) -> usize {
-    if tensor.shape()[axis] == 1 { 0 } else { tensor.strides()[axis] as usize }
 }

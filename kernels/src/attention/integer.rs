@@ -8,8 +8,8 @@ use super::softmax::{ROWS, mask_scores, visible_keys};
 use super::{Attention, Task};
 use crate::buffer::Scratch;
 use crate::math::{ROUGH, decay};
-use crate::product::broadcast;
-use crate::simd::{Job, Simd};
+
+use crate::simd::{Job, MAX_LANES, Simd};
 use crate::tile::Strided;
 
 /// Keys whose softmax weights share a scale.
@@ -175,7 +175,7 @@ fn tile<S: Simd>(s: S, x: Strided<u8>, panel: &[u8], seed: [S::I; 2]) -> [[S::I;
             let line = panel.as_ptr().add(quad * 2 * S::BYTES);
             let codes = [s.iload(line), s.iload(line.add(S::BYTES))];
             for (row, sums) in sums.iter_mut().enumerate() {
-                let x = broadcast(s, rows.add(row * x.stride + 4 * quad));
+                let x = s.broadcast(rows.add(row * x.stride + 4 * quad));
                 *sums = [s.dot(sums[0], x, codes[0]), s.dot(sums[1], x, codes[1])];
             }
         }
@@ -203,12 +203,18 @@ impl Job for Attend<'_> {
         let Some(scales) = panels.score(s, task, visible, scores) else { return false };
 
         let runs = width / RUN;
+
         let (weights, run_scales) = (panels.bytes.take(ROWS * width), panels.run_scales.take(ROWS * runs));
-        let mut totals = [0.0; ROWS];
+        let (mut totals, run_sums) = ([0.0; ROWS], panels.row.take(runs * S::LANES));
         for (index, row) in task.rows.clone().enumerate() {
-            let scores = &mut scores[index * width..][..width];
-            let largest = mask_scores(s, scores, visible, scales[index], task.mask(row));
-            totals[index] = weigh(s, scores, largest, &mut weights[index * width..], &mut run_scales[index * runs..]);
+            let row = Row {
+                scores: &mut scores[index * width..][..width],
+                visible,
+                scale: scales[index],
+                mask: task.mask(row),
+            };
+            totals[index] =
+                row.weigh(s, &mut weights[index * width..], &mut run_scales[index * runs..][..runs], run_sums);
         }
 
         let Attention { keys, value_depth, .. } = *task.attention;
@@ -222,7 +228,7 @@ impl Job for Attend<'_> {
                 let panel = &panels.values.get()[col * keys.next_multiple_of(4) + first * S::PANEL..][..len];
                 for (index, part) in tile(s, x, panel, [s.isplat(0); 2]).into_iter().enumerate() {
                     let sums = &mut sums[index * out_width + col..][..S::PANEL];
-                    let scale = s.splat(run_scales[index * runs + run]);
+                    let scale = s.splat(run_scales[index * runs + run] * (1.0 / 255.0));
                     for (half, part) in part.into_iter().enumerate() {
                         let sum = s.mul_add(s.float(part), scale, s.read(sums, half * S::LANES));
                         s.write(sums, half * S::LANES, sum);
@@ -273,32 +279,57 @@ impl Panels {
     }
 }
 
-/// Turns masked scores into bytes with a scale for each run, and returns the weights' total.
-#[inline(always)]
-fn weigh<S: Simd>(s: S, scores: &[f32], largest: f32, weights: &mut [u8], run_scales: &mut [f32]) -> f32 {
-    let mut total = s.splat(0.0);
-    for ((scores, weights), run_scale) in
-        scores.as_chunks::<RUN>().0.iter().zip(weights.as_chunks_mut::<RUN>().0).zip(run_scales)
-    {
-        let mut peak = s.splat(largest - 40.0);
-        for at in (0..RUN).step_by(S::LANES) {
-            peak = s.max(peak, s.read(scores, at));
+/// One query's scores, in whole runs, before they are scaled and masked.
+struct Row<'a> {
+    scores: &'a mut [f32],
+    visible: usize,
+    scale: f32,
+    mask: Option<&'a [f32]>,
+}
+
+impl Row<'_> {
+    /// Turns the scores into bytes, of which 255 stands for its run's entry in `run_scales`. Returns
+    /// the weights' total.
+    #[inline(always)]
+    fn weigh<S: Simd>(self, s: S, weights: &mut [u8], run_scales: &mut [f32], run_sums: &mut [f32]) -> f32 {
+        let whole = self.visible / RUN;
+        let (scores, weights) = (self.scores.as_chunks_mut::<RUN>().0, weights.as_chunks_mut::<RUN>().0);
+        let masks = self.mask.map(|mask| mask.as_chunks::<RUN>().0);
+        // All the peaks are found first. A run's weights would otherwise wait for its own.
+        for (run, (scores, peak)) in scores.iter_mut().zip(&mut *run_scales).enumerate() {
+            *peak = match masks {
+                _ if run == whole => {
+                    mask_scores(s, scores, self.visible % RUN, self.scale, self.mask.map(|mask| &mask[run * RUN..]))
+                }
+                Some(masks) => mask_scores(s, scores, RUN, self.scale, Some(&masks[run])),
+                None => mask_scores(s, scores, RUN, self.scale, None),
+            };
         }
-        let (peak, mut sum) = (s.splat(s.largest(peak)), s.splat(0.0));
-        for first in (0..RUN).step_by(S::BYTES) {
-            let mut codes = [s.isplat(0); 4];
-            for (index, code) in codes.iter_mut().enumerate() {
-                let weight = decay(s, s.read(scores, first + index * S::LANES) - peak, ROUGH);
-                sum = sum + weight;
-                *code = s.round(s.mul_add(weight, s.splat(255.0), s.splat(-128.0)));
+        let largest =
+            run_scales.iter().fold(f32::NEG_INFINITY, |largest, &peak| if peak > largest { peak } else { largest });
+        for (((scores, weights), peak), sums) in
+            scores.iter().zip(weights).zip(&mut *run_scales).zip(run_sums.chunks_exact_mut(S::LANES))
+        {
+            *peak = if *peak > largest - 40.0 { *peak } else { largest - 40.0 };
+            let mut sum = s.splat(0.0);
+            for first in (0..RUN).step_by(S::BYTES) {
+                let mut codes = [s.isplat(0); 4];
+                for (index, code) in codes.iter_mut().enumerate() {
+                    let weight = decay(s, s.read(scores, first + index * S::LANES) - s.splat(*peak), ROUGH);
+                    sum = sum + weight;
+                    *code = s.round(s.mul_add(weight, s.splat(255.0), s.splat(-128.0)));
+                }
+                store_bytes(s, &mut weights[first..], s.xor(s.narrow(codes), s.isplat(0x8080_8080_u32 as i32)));
             }
-            store_bytes(s, &mut weights[first..], s.xor(s.narrow(codes), s.isplat(0x8080_8080_u32 as i32)));
+            s.write(sums, 0, sum);
         }
-        let share = decay(s, peak - s.splat(largest), ROUGH);
-        total = s.mul_add(sum, share, total);
-        let mut lanes = [0.0; crate::simd::MAX_LANES];
-        s.write(&mut lanes, 0, share);
-        *run_scale = lanes[0] * (1.0 / 255.0);
+        let mut total = s.splat(0.0);
+        for (scale, sums) in run_scales.iter_mut().zip(run_sums.chunks_exact(S::LANES)) {
+            let (share, mut lanes) = (decay(s, s.splat(*scale - largest), ROUGH), [0.0; MAX_LANES]);
+            total = s.mul_add(s.read(sums, 0), share, total);
+            s.write(&mut lanes, 0, share);
+            *scale = lanes[0];
+        }
+        s.sum(total)
     }
-    s.sum(total)
 }

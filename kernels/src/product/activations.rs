@@ -2,11 +2,12 @@
 
 use super::Input;
 use crate::BLOCK;
-use crate::buffer::{Plain, Scratch};
+use crate::buffer::Scratch;
 use crate::simd::{Job, Simd};
 use std::ops::Range;
 
-/// Bytes after a step's codes: its `f32` scale, and as `i32` -8 and -128 times its codes' sum.
+/// Bytes after a step's codes: three floats. They are its scale, and -8 and -128 times the sum of its
+/// rounded values, which take the zero point out of a product with nibbles and with bytes.
 pub const TRAILER: usize = 12;
 
 /// Steps smaller than this are zero: their reciprocal would overflow.
@@ -15,7 +16,7 @@ const NEGLIGIBLE: f32 = 1e-35;
 /// Int8 rows, in tiles that a kernel reads front to back.
 ///
 /// ```text
-/// [tile][step][row of the tile]  span codes, scale, seed for nibbles, seed for bytes
+/// [tile][step][row of the tile]  span codes, then the trailer
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Tiling {
@@ -75,8 +76,8 @@ fn quantize_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], out: &m
         unsafe { s.istore(bytes.as_mut_ptr(), s.narrow(codes)) };
         out[first..first + len].copy_from_slice(&bytes[..len]);
     }
-    let sum = s.isum(sum);
-    let trailer = [scale.to_ne_bytes(), sum.wrapping_mul(-8).to_ne_bytes(), sum.wrapping_mul(-128).to_ne_bytes()];
+    let sum = s.isum(sum) as f32 * scale;
+    let trailer = [scale.to_ne_bytes(), (-8.0 * sum).to_ne_bytes(), (-128.0 * sum).to_ne_bytes()];
     out[SPAN..SPAN + TRAILER].copy_from_slice(trailer.as_flattened());
 }
 
@@ -162,14 +163,4 @@ impl Assemble<'_> {
 pub struct Gather {
     pub sources: Vec<Option<usize>>,
     row: Scratch,
-}
-
-/// Copies a few values without the cost of a library call, which would dominate a 3-channel image.
-#[inline(always)]
-pub fn copy_short<T: Plain>(to: &mut [T], from: &[T]) {
-    match (to, from) {
-        ([a], &[x]) => *a = x,
-        ([a, b, c], &[x, y, z]) => (*a, *b, *c) = (x, y, z),
-        (to, from) => to.copy_from_slice(from),
-    }
 }

@@ -83,7 +83,7 @@ impl IntegerPanel<'_> {
             let records = &self.x[self.tiling.offset(row, 0)..];
             for step in 0..self.tiling.steps {
                 let trailer = records[step * S::ROWS * (BLOCK + TRAILER) + BLOCK..].as_chunks().0;
-                let x = s.splat(f32::from_ne_bytes(trailer[0]) * (i32::from_ne_bytes(trailer[1]) / 8) as f32);
+                let x = s.splat(f32::from_ne_bytes(trailer[1]) / 8.0);
                 for (half, sum) in sums.iter_mut().enumerate() {
                     *sum = s.mul_add(x, s.read(terms, step * S::PANEL + half * S::LANES), *sum);
                 }
@@ -135,17 +135,13 @@ impl<W: Steps> Tile<W> {
                     prefetch(self.ahead.from.wrapping_add(step * self.ahead.stride + line * 64));
                 }
                 let (weights, x) = (self.weights.skip(step), self.x.add(step * S::ROWS * record));
-                let seeds = x.add(SPAN + if NIBBLES { 4 } else { 8 });
                 let mut sums = [[s.isplat(0); 2]; R];
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    *sums = [s.start(broadcast(s, seeds.add(row * record))); 2];
-                }
                 for block in 0..SPAN / BLOCK {
                     macro_rules! quads {
                         ($($quad:literal)*) => {$(
                             let codes = weights.codes(s, block, $quad);
                             for (row, sums) in sums.iter_mut().enumerate() {
-                                let x = broadcast(s, x.add(row * record + block * BLOCK + $quad * 4));
+                                let x = s.broadcast(x.add(row * record + block * BLOCK + $quad * 4));
                                 sums[0] = s.accumulate::<NIBBLES>(sums[0], codes[0], x);
                                 sums[1] = s.accumulate::<NIBBLES>(sums[1], codes[1], x);
                             }
@@ -155,11 +151,14 @@ impl<W: Steps> Tile<W> {
                 }
                 let scales = weights.scales(s);
                 for (row, (totals, sums)) in totals.iter_mut().zip(&sums).enumerate() {
-                    let seed = broadcast(s, seeds.add(row * record));
-                    let scale = s.reinterpret(broadcast(s, x.add(row * record + SPAN)));
+                    let trailer = x.add(row * record + SPAN).cast::<f32>();
+                    let scale = s.splat(trailer.read_unaligned());
+                    let offset = s.splat(trailer.add(if NIBBLES { 1 } else { 2 }).read_unaligned());
                     for half in 0..2 {
-                        let sum = s.float(s.finish::<NIBBLES>(sums[half], seed));
-                        totals[half] = s.mul_add(sum, scales[half] * scale, totals[half]);
+                        let sum = s.float(s.finish::<NIBBLES>(sums[half]));
+                        let centred =
+                            if S::SATURATES && !NIBBLES { sum * scale } else { s.mul_add(sum, scale, offset) };
+                        totals[half] = s.mul_add(centred, scales[half], totals[half]);
                     }
                 }
             }
@@ -169,12 +168,4 @@ impl<W: Steps> Tile<W> {
             }
         }
     }
-}
-
-/// # Safety
-/// `at` must be readable for four bytes.
-#[inline(always)]
-pub unsafe fn broadcast<S: Simd>(s: S, at: *const u8) -> S::I {
-    // SAFETY: the caller's promise.
-    s.isplat(unsafe { at.cast::<i32>().read_unaligned() })
 }

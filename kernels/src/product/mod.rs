@@ -9,14 +9,12 @@ mod float;
 mod integer;
 mod steps;
 
-pub(crate) use integer::broadcast;
-
 use crate::buffer::{Disjoint, Scratch};
 use crate::simd::{Job, Simd};
 use crate::team::Tasks;
 use crate::tile::Strided;
 use crate::{Activation, BLOCK, GROUP, Kernel, Packed, Precision, Team, Window};
-use activations::{Assemble, Gather, Quantize, Tiling, copy_short};
+use activations::{Assemble, Gather, Quantize, Tiling};
 use epilogue::Epilogue;
 use float::FloatPanel;
 use integer::IntegerPanel;
@@ -72,11 +70,19 @@ impl<'a> Input<'a> {
 
     #[inline(always)]
     fn gather(&self, row: usize, sources: &mut Vec<Option<usize>>, out: &mut [f32]) {
-        self.window.sources(row, sources);
-        for (source, out) in sources.iter().zip(out.chunks_exact_mut(self.used.len())) {
-            match source {
-                Some(pixel) => copy_short(out, self.pixel(*pixel)),
-                None => out.fill(0.0),
+        let (width, used) = (&self.window.0[2], self.used.len());
+        self.window.lines(row, sources);
+        let (first, taps) = width.reach(row % width.output);
+        for (line, out) in sources.iter().zip(out.chunks_exact_mut(width.taps * used)) {
+            if line.is_none() || taps.len() < width.taps {
+                out.fill(0.0);
+            }
+            let (Some(line), out) = (line, &mut out[taps.start * used..taps.end * used]) else { continue };
+            if width.dilation == 1 && used == self.channels && !out.is_empty() {
+                out.copy_from_slice(&self.values[(line + first) * used..][..out.len()]);
+            } else {
+                let pixels = (line + first..).step_by(width.dilation);
+                out.chunks_exact_mut(used).zip(pixels).for_each(|(out, pixel)| out.copy_from_slice(self.pixel(pixel)));
             }
         }
     }

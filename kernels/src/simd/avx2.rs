@@ -100,7 +100,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
                 in_order(_mm256_add_epi32(acc, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             }
         }
-        fn start(seed: __m256i) -> __m256i { if VNNI { seed } else { _mm256_setzero_si256() } }
+
     }
 
     #[inline(always)]
@@ -121,12 +121,15 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    fn finish<const NIBBLES: bool>(self, acc: __m256i, seed: __m256i) -> __m256i {
-        if VNNI || !NIBBLES {
-            return acc;
-        }
+    fn finish<const NIBBLES: bool>(self, acc: __m256i) -> __m256i {
         // SAFETY: `self` proves that the processor has these instructions.
-        self.iadd(unsafe { _mm256_madd_epi16(acc, _mm256_set1_epi16(1)) }, seed)
+        if VNNI || !NIBBLES { acc } else { unsafe { _mm256_madd_epi16(acc, _mm256_set1_epi16(1)) } }
+    }
+
+    #[inline(always)]
+    unsafe fn broadcast(self, at: *const u8) -> __m256i {
+        // SAFETY: the caller vouches for the memory, and `self` for the instructions.
+        unsafe { _mm256_castps_si256(as_floats(_mm256_set1_ps(at.cast::<f32>().read_unaligned()))) }
     }
 
     #[inline(always)]
@@ -156,4 +159,13 @@ fn in_order(mut sum: __m256i) -> __m256i {
     // SAFETY: the template is a comment, so nothing runs.
     unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
+}
+
+/// Keeps a broadcast from becoming `vpbroadcastd`, which takes an arithmetic port on Zen 3.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn as_floats(mut x: __m256) -> __m256 {
+    // SAFETY: the template is a comment, so nothing runs.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) x, options(pure, nomem, nostack, preserves_flags)) };
+    x
 }

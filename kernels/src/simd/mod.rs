@@ -75,24 +75,26 @@ pub trait Simd: Copy + Send + Sync {
     /// [`Self::SATURATES`], no product may pass 16,383 in magnitude.
     fn dot(self, acc: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
 
-    /// Starts the sum of one step of a tile, which [`Self::finish`] ends with the same `seed`.
-    #[inline(always)]
-    fn start(self, seed: Self::I) -> Self::I {
-        seed
-    }
-    /// Adds to a step's sum the dot products of four weight codes and four activations. `NIBBLES`
-    /// promises codes under 16, and at most eight calls.
+    /// Adds to a step's sum, which starts at zero, the dot products of four weight codes and four
+    /// activations. `NIBBLES` promises codes under 16, and at most eight calls. Without it, an
+    /// instruction set that [saturates](Self::SATURATES) takes 128 off each code.
     #[inline(always)]
     fn accumulate<const NIBBLES: bool>(self, acc: Self::I, codes: Self::I, x: Self::I) -> Self::I {
         self.dot(acc, codes, x)
     }
-    /// The sum of `(code - zero) * x`, given a `seed` of `-zero` times the sum of `x`. `zero` is 8
-    /// for `NIBBLES` and 128 otherwise.
+    /// A step's sum, as 32-bit lanes.
     #[inline(always)]
-    fn finish<const NIBBLES: bool>(self, acc: Self::I, _seed: Self::I) -> Self::I {
+    fn finish<const NIBBLES: bool>(self, acc: Self::I) -> Self::I {
         acc
     }
 
+    /// # Safety
+    /// `at` must be readable for four bytes, which go to every lane.
+    #[inline(always)]
+    unsafe fn broadcast(self, at: *const u8) -> Self::I {
+        // SAFETY: the caller's promise.
+        self.isplat(unsafe { at.cast::<i32>().read_unaligned() })
+    }
     /// # Safety
     /// `at` must be readable for [`Self::BYTES`]. It need not be aligned.
     unsafe fn iload(self, at: *const u8) -> Self::I;

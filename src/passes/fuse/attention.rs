@@ -26,14 +26,14 @@ pub fn detect(kernel: Kernel, model: &TypedModel, softmax: &TypedNode) -> TractR
     for (index, (outlet, view)) in operands {
         let (outlet, view) = trace(model, outlet, view, (index < 2).then_some(&mut scale));
         let (x, last) = (patch.tap_model(model, outlet)?, fact(model, outlet).rank() - 1);
-        if view.col == last {
+        if view.col >= last {
             inputs.push(x);
             views.push(view);
         } else {
             let moved = AxisOp::Move(view.col, last);
             let forward = |axis: usize| moved.transform_axis(axis);
             let outer = view.outer.into_iter().map(|(len, axis)| (len, axis.and_then(forward))).collect();
-            views.push(View { outer, row: view.row.and_then(forward), col: last });
+            views.push(View { outer, row: view.row.and_then(forward), col: last, split: None });
             inputs.push(wire(&mut patch, &format!("{}.depth_last", softmax.name), moved, &[x])?);
         }
     }
@@ -94,7 +94,12 @@ impl Scores {
             let query = (0..shape.rank()).rfind(|&axis| place(1 - k, axis).is_some() && place(k, axis).is_none())?;
             let view = |place: &dyn Fn(usize) -> Option<usize>, row: usize, col: usize| {
                 let heads = (0..shape.rank()).filter(|&axis| axis != query && axis != key);
-                View { outer: heads.map(|axis| (shape[axis].clone(), place(axis))).collect(), row: place(row), col }
+                View {
+                    outer: heads.map(|axis| (shape[axis].clone(), place(axis))).collect(),
+                    row: place(row),
+                    col,
+                    split: None,
+                }
             };
             let depth = reduced(axes)?;
             let len = |slot: usize| &fact(model, node.inputs[slot]).shape[depth[slot]];
@@ -148,6 +153,7 @@ impl<'a> Mix<'a> {
             outer: outer.collect::<Option<_>>()?,
             row: Some(summed[1 - slot]),
             col: *depth.inputs[1 - slot].first()?,
+            split: None,
         };
         let kept = heads
             .iter()
