@@ -90,7 +90,3 @@ pub use {tract_core, tract_linalg, tract_onnx};
 pub mod prelude {
     pub use tract_onnx::prelude::*;
 }
-
-pub(crate) fn tune(name: &str, default: f64) -> f64 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-} // TEMP

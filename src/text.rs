@@ -50,6 +50,11 @@ impl Tokenizer {
         [&self.frame[0], tokens, &self.frame[1]].concat()
     }
 
+    pub(crate) fn padding(&self) -> u32 {
+        let listed = self.inner.get_padding().map(|padding| padding.pad_id);
+        listed.or_else(|| ["[PAD]", "<pad>"].into_iter().find_map(|token| self.inner.token_to_id(token))).unwrap_or(0)
+    }
+
     /// Whether this can be the tokenizer of a table with `vocabulary` rows, some of them padding.
     pub(crate) fn fits(&self, vocabulary: usize) -> bool {
         (vocabulary * 9 / 10..=vocabulary).contains(&self.inner.get_vocab_size(true))

@@ -4,7 +4,7 @@ use super::algebra::{Matrix, dot};
 use super::draw::probes;
 use super::pass::Pass;
 use super::rig::Rig;
-use crate::evaluate::Tally;
+use crate::evaluate::{Tally, worst_damage};
 use crate::ops::Linear;
 use crate::passes::{Replacement, swap_op, weights};
 use crate::progress::Progress;
@@ -93,12 +93,7 @@ fn rerun(rig: &Rig, first: usize, passes: &[Pass], replacements: &[Option<Replac
         }
         tally.add(&before.outputs(model)?, &pass.outputs(model)?)?;
     }
-    Ok(tally
-        .finish()
-        .iter()
-        .map(|output| output.kl.unwrap_or(output.relative_error.powi(2)))
-        .fold(0.0, f64::max)
-        .min(1e3))
+    Ok(worst_damage(&tally.finish()).min(1e3))
 }
 
 /// The bias that undoes the replacement's error on the mean input, if its product has a bias and

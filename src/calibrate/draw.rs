@@ -11,8 +11,20 @@ use crate::progress::Progress;
 use crate::samples::{Generator, Kind, Origin, Sample, Samples, Source};
 use tract_core::internal::*;
 
+/// How like real inputs some samples are.
+#[derive(Clone, Copy)]
+pub enum Likeness {
+    /// Real inputs, or a language model's own text.
+    Close,
+    /// Real tokens in no order, or plain numbers.
+    Partial,
+    /// Pictures and signals of nothing.
+    Distant,
+}
+
 pub struct Drawn {
     pub origin: Origin,
+    pub likeness: Likeness,
     pub fit: Vec<Sample>,
     /// Held out from `fit`, unless there was only one.
     pub check: Vec<Sample>,
@@ -30,9 +42,9 @@ struct Budget {
 }
 
 /// Calibrating takes about four times these multiply-adds: under a minute on two cores.
-const GENERATED: Budget = Budget { macs: 0.9e12, bytes: 0.6e9, rows: 16_384.0 };
+const GENERATED: Budget = Budget { macs: 0.8e12, bytes: 0.6e9, rows: 10_240.0 };
 /// Real samples repay more work.
-const REAL: Budget = Budget { macs: 3e12, bytes: 0.7e9, rows: 32_768.0 };
+const REAL: Budget = Budget { macs: 2e12, bytes: 0.7e9, rows: 32_768.0 };
 const CHECK: Budget = Budget { macs: 1.4e11, bytes: 0.25e9, rows: 1024.0 };
 
 /// One in this many real samples is held out.
@@ -140,7 +152,7 @@ pub fn draw(
     let second_opinion =
         if few { generated_checks(rig, &Generator::new(&rig.interface, source)).unwrap_or_default() } else { vec![] };
     let check = if check.samples.is_empty() { fit.samples.clone() } else { check.samples };
-    Ok(Drawn { origin: Origin::Real, fit: fit.samples, check, second_opinion })
+    Ok(Drawn { origin: Origin::Real, likeness: Likeness::Close, fit: fit.samples, check, second_opinion })
 }
 
 /// Small models take many rows at a time, or a run would be all overhead.
@@ -183,7 +195,16 @@ fn generate(
 ) -> TractResult<Drawn> {
     progress.stage("generating inputs", 100);
     let generator = Generator::new(&rig.interface, source);
-    let (check, mut samples) = match writer(rig, quick) {
+    let writer = writer(rig, quick);
+    let pictures = rig.interface.inputs.iter().any(|input| matches!(input.role, Role::Image(_) | Role::Signal));
+    let likeness = if writer.is_some() {
+        Likeness::Close
+    } else if pictures {
+        Likeness::Distant
+    } else {
+        Likeness::Partial
+    };
+    let (check, mut samples) = match writer {
         Some(decoder) => {
             let mut text = generator.own_text(decoder);
             (Basket::new(rig, CHECK, true).fill(&mut text, &crate::Silent)?, text)
@@ -191,13 +212,13 @@ fn generate(
         None => (generated_checks(rig, &generator)?, generator.stream(4, Kind::Natural, batch(rig, &generator)?)),
     };
     let fit = Basket::new(rig, GENERATED, false).fill(&mut samples, progress)?;
-    Ok(Drawn { origin: Origin::Generated, fit, check, second_opinion: vec![] })
+    Ok(Drawn { origin: Origin::Generated, likeness, fit, check, second_opinion: vec![] })
 }
 
 /// A few of `samples`, cut short if they are long sequences, that together cost about `macs`.
 pub(super) fn probes(rig: &Rig, samples: &[Sample], macs: f64) -> TractResult<Vec<Sample>> {
     const SHORTEST: usize = 32;
-    let mut basket = Basket::new(rig, Budget { macs, bytes: 0.1e9, rows: 384.0 }, true);
+    let mut basket = Basket::new(rig, Budget { macs, bytes: 0.1e9, rows: 256.0 }, true);
     let tokens = rig.interface.inputs.iter().position(|input| matches!(input.role, Role::Tokens(_)));
     let causal = tokens.filter(|_| rig.interface.vocabulary().is_some() && !pasts(&rig.lowered).is_empty());
     for sample in samples {

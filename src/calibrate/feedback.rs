@@ -22,10 +22,11 @@ const STRIDE: usize = 32;
 pub fn round(weights: &mut Matrix, moments: &Moments, bits: Bits, activations: Precision) -> Vec<f16> {
     let (cols, lower) = (weights.cols, moments.lower());
     let (blocks, mut importance) = (cols.div_ceil(BLOCK), vec![0.0; cols]);
-    let mix = crate::tune("IMP", 0.0) as f32;
+    // What an error in a column costs once the columns to come have made up for it.
     for (at, &col) in moments.order.iter().enumerate() {
-        importance[col] = lower[(at, at)].powi(2).powf(1.0 - mix) * moments.diagonal[at].powf(mix);
+        importance[col] = lower[(at, at)].powi(2);
     }
+
     let chooser = Chooser::new(bits, activations, &importance);
     let mut scales = vec![f16::ZERO; weights.rows() * blocks];
     weights.values.par_chunks_mut(LANES * cols).zip(scales.par_chunks_mut(LANES * blocks)).for_each(

@@ -14,7 +14,8 @@ use tract_quant_kernels::{BLOCK, Bits, FloatMatrix, GROUP, Precision};
 pub struct Fitted {
     pub values: Matrix,
     pub scales: Vec<f16>,
-    pub bias: Vec<f32>,
+    pub bias: Vec<f16>,
+    pub activations: Precision,
 }
 
 pub struct Fitter {
@@ -41,10 +42,6 @@ impl Fitter {
         Fitter { moments, drift_model: OnceCell::new() }
     }
 
-    pub fn centred(&self) -> bool {
-        self.moments.weighting.centred
-    }
-
     /// `plain` is the matrix as scale search rounds it.
     pub fn noise(&self, matrix: &FloatMatrix, plain: &Encoded) -> Noise {
         let (rows, raw) = (0..matrix.rows().min(1024), &self.moments.raw);
@@ -64,16 +61,17 @@ impl Fitter {
     }
 
     /// Rounds `rows` of the matrix. `residual` is the drift of what is added to the product's output.
-    /// `None` unless the result beats `plain` on rows that it was not fitted to.
+    /// `plain` stands unless the result beats it on rows that it was not fitted to. `trust` is the part of
+    /// the drift correction to make.
     pub fn fit(
         &self,
         matrix: &FloatMatrix,
         rows: Range<usize>,
         plain: &Encoded,
         activations: Precision,
-        correct_drift: bool,
+        trust: f32,
         mut residual: Option<Matrix>,
-    ) -> Option<Fitted> {
+    ) -> Fitted {
         let (moments, cols) = (&self.moments, matrix.cols());
         let mut weights = read(rows.clone(), cols, |rows, out| matrix.read_rows(rows, out));
         weights.reorder_cols(&moments.order);
@@ -92,7 +90,7 @@ impl Fitter {
 
         // Drift correction: move the weights to undo what they can of the error that came before.
         let mut rounded = weights.clone();
-        if correct_drift && wanted.dot(&wanted) > 0.0 {
+        if trust > 0.0 && wanted.dot(&wanted) > 0.0 {
             let change = if residual.is_some() || 2 * weights.rows() < cols {
                 moments.regress(&output_drift(moments.train.clone()))
             } else {
@@ -101,9 +99,9 @@ impl Fitter {
             // The step is only as long as the held-out rows bear out.
             let effect = effect(&change);
             let step = (effect.dot(&wanted) / effect.dot(&effect)) as f32;
-            rounded.add(if step > 0.0 { step.min(1.0) * crate::tune("STEP", 1.0) as f32 } else { 0.0 }, &change);
+            rounded.add(if step > 0.0 { step.min(1.0) * trust } else { 0.0 }, &change);
         }
-        let scales = feedback::round(&mut rounded, moments, plain.matrix.bits, activations);
+        let mut scales = feedback::round(&mut rounded, moments, plain.matrix.bits, activations);
 
         let loss = |mut change: Matrix| {
             change.add(-1.0, &weights);
@@ -111,19 +109,33 @@ impl Fitter {
             miss.add(-1.0, &wanted);
             miss.dot(&miss)
         };
-        let mut rival = read(rows, cols, |rows, out| plain.matrix.read_rows(rows, out));
+        let mut rival = read(rows.clone(), cols, |rows, out| plain.matrix.read_rows(rows, out));
         rival.reorder_cols(&moments.order);
+        let won = loss(rounded.clone()) <= loss(rival.clone());
+        if !won {
+            let blocks = plain.matrix.blocks_per_row();
+            (rounded, scales) = (
+                rival,
+                (rows.start * blocks..rows.end * blocks).map(|at| f16::from_f32(plain.matrix.scales.get(at))).collect(),
+            );
+        }
         let shift = |row: usize| {
             let float = dot(weights.row(row), &moments.x_mean) + dot(weights.row(row), &moments.drift_mean);
-            float + residual_mean.as_ref().map_or(0.0, |mean| mean[row]) - dot(rounded.row(row), &moments.x_mean)
+            let shift =
+                float + residual_mean.as_ref().map_or(0.0, |mean| mean[row]) - dot(rounded.row(row), &moments.x_mean);
+            Some(f16::from_f32(shift)).filter(|shift| shift.is_finite()).unwrap_or_default()
         };
-        let bias: Vec<f32> = (0..weights.rows()).map(shift).collect();
-        let wins = loss(rounded.clone()) <= loss(rival) && bias.iter().all(|&shift| f16::from_f32(shift).is_finite());
+        let bias = (0..weights.rows()).map(shift).collect();
 
         let mut back = vec![0; cols];
         moments.order.iter().enumerate().for_each(|(at, &col)| back[col] = at);
         rounded.reorder_cols(&back);
-        wins.then_some(Fitted { values: rounded, scales, bias })
+        Fitted {
+            values: rounded,
+            scales,
+            bias,
+            activations: if won { activations } else { activations.min(Precision::Per32) },
+        }
     }
 }
 

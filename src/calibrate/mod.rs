@@ -17,6 +17,6 @@ mod walk;
 
 pub use compare::{Comparison, SiteDamage, compare};
 pub use damage::damages;
-pub use draw::{Drawn, draw};
+pub use draw::{Drawn, Likeness, draw};
 pub use rig::{Reference, Rig};
 pub use walk::{Target, walk};

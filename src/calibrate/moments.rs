@@ -26,15 +26,15 @@ pub struct Moments {
     pub train: Range<usize>,
     pub valid: Range<usize>,
     pub weighting: Weighting,
-    /// The diagonal of the damped `xᵀx`, over its mean, and that mean.
-    pub diagonal: Vec<f32>,
+    /// The mean diagonal of `xᵀx`.
     scale: f32,
     cholesky: Llt<f32>,
 }
 
 impl Moments {
+    /// `emphasis` weighs each row, and
     /// `damping` pulls `xᵀx` towards its diagonal. `None` if the rows have nothing to teach.
-    pub fn new(mut x: Matrix, float: Matrix, centred: bool, damping: f32) -> Option<Moments> {
+    pub fn new(mut x: Matrix, float: Matrix, emphasis: &[f32], centred: bool, damping: f32) -> Option<Moments> {
         let (rows, cols) = (x.rows(), x.cols);
         let lengths: Vec<f32> = (0..rows).map(|row| dot(float.row(row), float.row(row)).sqrt()).collect();
         let mut sorted: Vec<f32> = lengths.iter().copied().filter(|&length| length > 0.0).collect();
@@ -42,8 +42,11 @@ impl Moments {
             return None;
         }
         sorted.sort_unstable_by(f32::total_cmp);
-        let cap = crate::tune("CAP", LONGEST_ROW.into()) as f32 * sorted[sorted.len() / 2];
-        let weighting = Weighting { rows: lengths.iter().map(|length| (cap / length).min(1.0)).collect(), centred };
+        let cap = LONGEST_ROW * sorted[sorted.len() / 2];
+        let weighting = Weighting {
+            rows: lengths.iter().zip(emphasis).map(|(length, emphasis)| (cap / length).min(1.0) * emphasis).collect(),
+            centred,
+        };
         let held = (rows / 10).clamp(2, 768);
         let (train, valid) = (0..rows - held, rows - held..rows);
         let mut raw = Matrix { values: x.values[(rows - held.min(128)) * cols..].to_vec(), cols };
@@ -61,15 +64,16 @@ impl Moments {
 
         let scale = Some(energy.iter().sum::<f32>() / cols as f32).filter(|scale| scale.is_normal())?;
         // Fewer rows for each column leave more of the correlations to chance.
-        let damping = damping + crate::tune("DROWS", 0.2) as f32 * cols as f32 / train.len() as f32;
-        let floor = crate::tune("FLOOR", 0.3) as f32 * damping * (energy[order[cols / 2]] / scale).max(0.01);
+        let damping = damping + 0.2 * cols as f32 / train.len() as f32;
+        // A dead column has no energy of its own to be damped by.
+        let floor = 0.3 * damping * (energy[order[cols / 2]] / scale).max(0.01);
         let mut h = gram(x.part(train.clone()));
         h.each_row(|index, row| {
             row.iter_mut().for_each(|value| *value /= scale);
             row[index] += damping * row[index] + floor;
         });
-        let (diagonal, cholesky) = ((0..cols).map(|col| h.row(col)[col]).collect(), h.view().llt(Side::Lower).ok()?);
-        Some(Moments { order, x, drift, x_mean, drift_mean, raw, train, valid, weighting, diagonal, scale, cholesky })
+        let cholesky = h.view().llt(Side::Lower).ok()?;
+        Some(Moments { order, x, drift, x_mean, drift_mean, raw, train, valid, weighting, scale, cholesky })
     }
 
     /// `L` of `L Lᵀ`, the damped `xᵀx` over its mean diagonal.
@@ -88,7 +92,7 @@ impl Moments {
 
 pub struct Weighting {
     rows: Vec<f32>,
-    pub centred: bool,
+    centred: bool,
 }
 
 impl Weighting {

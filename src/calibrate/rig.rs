@@ -12,6 +12,7 @@ use crate::samples::Sample;
 use rayon::prelude::*;
 use tract_core::internal::*;
 use tract_core::model::order::build_flush_list;
+use tract_core::ops::array::Slice;
 use tract_core::ops::konst::Const;
 
 pub struct Rig {
@@ -21,6 +22,8 @@ pub struct Rig {
     pub lowered: TypedModel,
     /// Fused and optimized, with the outputs that are judged.
     pub model: TypedModel,
+    /// The one position of a sequence that the outputs are read from, as a class token is.
+    pub(super) focus: Option<usize>,
     /// The nodes to compute, each with those whose values it is the last to need.
     pub(super) steps: Vec<(usize, TVec<usize>)>,
 }
@@ -40,6 +43,15 @@ pub struct Cost {
     pub output_bytes: f64,
 }
 
+fn focus(model: &TypedModel) -> Option<usize> {
+    let pooled = model.outputs.iter().all(|&output| model.outlet_fact(output).is_ok_and(|fact| fact.rank() < 3));
+    model.nodes().iter().rev().filter(|_| pooled).find_map(|node| {
+        let (slice, fact) = (node.op_as::<Slice>()?, &node.outputs[0].fact);
+        let single = slice.axis == 1 && fact.rank() == 3 && fact.datum_type.is_float() && fact.shape[1].is_one();
+        slice.start.to_usize().ok().filter(|_| single)
+    })
+}
+
 impl Rig {
     pub fn new(mut lowered: TypedModel, settings: &Settings, dims: &[(String, usize)]) -> TractResult<Rig> {
         passes::lower(&mut lowered, settings.arithmetic())?;
@@ -52,6 +64,7 @@ impl Rig {
         let done = build_flush_list(&model, &order, &model.outputs, |node| !node.op_is::<Const>());
         Ok(Rig {
             settings: *settings,
+            focus: focus(&model),
             interface: Interface::new(&lowered, dims)?,
             lowered,
             steps: order.into_iter().zip(done).collect(),

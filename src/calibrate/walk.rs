@@ -4,6 +4,7 @@
 //! and memory holds only the values that are live at one node.
 
 use super::algebra::Matrix;
+use super::draw::Likeness;
 use super::fit::{Fitted, Fitter, Noise};
 use super::moments::Moments;
 use super::pass::Pass;
@@ -13,8 +14,8 @@ use crate::encode::{Encoded, encode};
 use crate::ops::{Linear, floats};
 use crate::passes::{Replacement, swap_op, weights};
 use crate::progress::Progress;
-use crate::samples::{Origin, Sample};
-use half::f16;
+use crate::samples::Sample;
+
 use rayon::prelude::*;
 use tract_core::internal::*;
 use tract_quant_kernels::{BLOCK, FloatMatrix, GROUP, Input, Precision};
@@ -27,6 +28,33 @@ pub struct Target<'a> {
     pub damage_share: Option<f64>,
 }
 
+/// How far to believe what the samples show.
+#[derive(Clone, Copy)]
+struct Caution {
+    /// How hard `xᵀx` is pulled towards its diagonal.
+    damping: f32,
+    /// The part of each drift correction that is made.
+    trust: f32,
+}
+
+impl Caution {
+    /// With a damping of 0.01, SmolLM2's KL divergence is 0.13, and with 0.1 it is 0.09. ViT comes out
+    /// worse than by scale search if generated pictures are believed as real ones are.
+    fn towards(likeness: Likeness, focused: bool) -> Caution {
+        let (damping, trust) = match likeness {
+            // A focus rests on one row of each sample, however many others there are.
+            Likeness::Close if focused => (0.35, 0.4),
+            Likeness::Close => (0.08, 1.0),
+            Likeness::Partial => (0.2, 0.8),
+            Likeness::Distant => (0.7, 0.3),
+        };
+        Caution { damping, trust }
+    }
+}
+
+/// The weight of the one position that a model's outputs are read from, beside all the others'.
+const FOCUS: f32 = 0.3;
+
 /// The most rows, and values, that one site is fitted on.
 const MAX_ROWS: usize = 32_768;
 const MAX_VALUES: usize = 48 << 20;
@@ -37,7 +65,7 @@ const MAX_COLS: usize = 16_384;
 pub fn walk(
     rig: &Rig,
     samples: &[Sample],
-    origin: Origin,
+    likeness: Likeness,
     targets: &[Option<Target>],
     progress: &dyn Progress,
 ) -> TractResult<Vec<Option<Encoded>>> {
@@ -45,14 +73,12 @@ pub fn walk(
     let mut users = vec![0; targets.len()];
     model.nodes().iter().flat_map(|node| weights(&*node.op)).for_each(|weight| users[weight.site] += 1);
     let passes = samples.iter().map(|sample| [(); 2].map(|()| rig.start(sample))).collect();
-    // Generated inputs show correlations that real ones may lack.
-    let damping = if origin == Origin::Real { crate::tune("DAMP", 0.01) } else { crate::tune("DAMP", 0.05) } as f32;
     let mut walk = Walk {
         rig,
         targets,
         users,
         passes,
-        damping,
+        caution: Caution::towards(likeness, rig.focus.is_some()),
         encoded: targets.iter().map(|t| t.as_ref().map(|t| t.plain.clone())).collect(),
     };
 
@@ -97,7 +123,7 @@ struct Walk<'a> {
     users: Vec<usize>,
     /// For each sample, the float graph and the quantized one.
     passes: Vec<[Pass; 2]>,
-    damping: f32,
+    caution: Caution,
     encoded: Vec<Option<Encoded>>,
 }
 
@@ -115,26 +141,35 @@ impl Walk<'_> {
             return Ok(());
         }
         let counts = float.iter().map(|x| Ok(op.input(x, 0)?.rows())).collect::<TractResult<Vec<_>>>()?;
-        let picks = pick_rows(&counts, (32 * cols).clamp(8192, MAX_ROWS).min(MAX_VALUES / cols));
+        let focus = |sample: usize, row: usize| match (self.rig.focus, float[sample].shape()) {
+            (Some(position), &[_, length, _]) if op.geometry.is_none() && row % length == position => {
+                (FOCUS * length as f32).sqrt().max(1.0)
+            }
+            _ => 1.0,
+        };
+        let picks = pick_rows(&counts, (32 * cols).clamp(8192, MAX_ROWS).min(MAX_VALUES / cols), &focus);
+        let emphasis: Vec<f32> = picks
+            .iter()
+            .enumerate()
+            .flat_map(|(sample, rows)| rows.iter().map(move |&row| focus(sample, row)))
+            .collect();
         // A site with several users gets no bias or drift of one of them.
         let alone = |site: usize| self.users[site] == 1;
         let centred = op.projections().any(|p| p.bias.is_some()) && fresh.iter().all(|&site| alone(site));
         let mut fitters = Vec::new();
         for group in 0..op.groups() {
             let [x, float] = [&quantized, &float].map(|values| gather(values, &picks, cols, &|x| op.input(x, group)));
-            let Some(moments) = Moments::new(x?, float?, centred, self.damping) else { return Ok(()) };
+            let Some(moments) = Moments::new(x?, float?, &emphasis, centred, self.caution.damping) else {
+                return Ok(());
+            };
             fitters.push(Fitter::new(moments));
         }
 
         let mut residuals = node.inputs[1..].iter();
         for branch in &op.branches {
             let residual = if branch.residual { residuals.next() } else { None };
-            let residual = residual.filter(|_| {
-                branch.gate.is_none()
-                    && branch.main.activation == Default::default()
-                    && op.groups() == 1
-                    && crate::tune("RES", 1.0) > 0.0
-            });
+            let residual = residual
+                .filter(|_| branch.gate.is_none() && branch.main.activation == Default::default() && op.groups() == 1);
             for projection in
                 std::iter::once(&branch.main).chain(&branch.gate).filter(|p| fresh.contains(&p.weight.site))
             {
@@ -160,19 +195,12 @@ impl Walk<'_> {
                         group * len..(group + 1) * len,
                         target.plain,
                         activations,
-                        alone(site),
+                        if alone(site) { self.caution.trust } else { 0.0 },
                         residual.take(),
                     )
                 };
-                match fitters.iter().enumerate().map(fit).collect::<Option<Vec<Fitted>>>() {
-                    Some(groups) => {
-                        self.encoded[site] =
-                            Some(assemble(matrix, target.plain, activations, &groups, fitters[0].centred()))
-                    }
-                    None => self.encoded[site]
-                        .iter_mut()
-                        .for_each(|plain| plain.matrix.activations = activations.min(Precision::Per32)),
-                }
+                let groups: Vec<Fitted> = fitters.iter().enumerate().map(fit).collect();
+                self.encoded[site] = Some(assemble(matrix, target.plain, &groups, centred));
             }
         }
         Ok(())
@@ -188,10 +216,14 @@ impl Walk<'_> {
     }
 }
 
-/// For each sample, the rows to use, so that there are about `limit` in all.
-fn pick_rows(counts: &[usize], limit: usize) -> Vec<Vec<usize>> {
+/// For each sample, the rows to use, so that there are about `limit` in all. Those in focus are kept.
+fn pick_rows(counts: &[usize], limit: usize, focus: &dyn Fn(usize, usize) -> f32) -> Vec<Vec<usize>> {
     let (share, mut rng) = (limit as f32 / counts.iter().sum::<usize>() as f32, fastrand::Rng::with_seed(7));
-    counts.iter().map(|&count| (0..count).filter(|_| rng.f32() < share).collect()).collect()
+    counts
+        .iter()
+        .enumerate()
+        .map(|(sample, &count)| (0..count).filter(|&row| rng.f32() < share * focus(sample, row).powi(2)).collect())
+        .collect()
 }
 
 type Reader<'a> = &'a (dyn for<'t> Fn(&'t Tensor) -> TractResult<Input<'t>> + Sync);
@@ -208,23 +240,28 @@ fn gather(values: &[TValue], picks: &[Vec<usize>], cols: usize, input: Reader) -
     Ok(matrix)
 }
 
+/// A site keeps float activations if rounding them would cause this share of the model's damage.
+const FLOAT_SHARE: f64 = 0.05;
+/// It takes one scale for 128 if that adds less than this part to the damage of its weights.
+const COARSE_COST: f64 = 0.02;
+
 /// As coarse as adds little to the error that the site's weights already cause. Float is for a site
 /// whose rounded activations alone would be a good part of the model's error.
 fn choose_activations(noise: &Noise, target: &Target, foldable: bool) -> Precision {
     // Calibration takes out over half of the weights' noise, and none of the activations'.
     let weights = 0.4 * noise.weights;
-    if target.damage_share.is_some_and(|share| share * noise.per_32 / weights > crate::tune("FLT", 0.05)) {
+    if target.damage_share.is_some_and(|share| share * noise.per_32 / weights > FLOAT_SHARE) {
         Precision::Float
-    } else if foldable && noise.per_128 - noise.per_32 < crate::tune("COARSE", 0.02) * weights {
+    } else if foldable && noise.per_128 - noise.per_32 < COARSE_COST * weights {
         Precision::Per128
     } else {
         Precision::Per32
     }
 }
 
-fn assemble(matrix: &FloatMatrix, plain: &Encoded, activations: Precision, groups: &[Fitted], biased: bool) -> Encoded {
+fn assemble(matrix: &FloatMatrix, plain: &Encoded, groups: &[Fitted], biased: bool) -> Encoded {
     let (bits, len) = (plain.matrix.bits, groups[0].values.rows());
-    let encoded = encode(matrix, bits, activations, |row, _, scales, codes| {
+    let encoded = encode(matrix, bits, groups[0].activations, |row, _, scales, codes| {
         let (group, row) = (&groups[row / len], row % len);
         scales.copy_from_slice(&group.scales[row * scales.len()..][..scales.len()]);
         for ((values, scale), codes) in group.values.row(row).chunks(BLOCK).zip(scales).zip(codes) {
@@ -232,6 +269,6 @@ fn assemble(matrix: &FloatMatrix, plain: &Encoded, activations: Precision, group
             codes.iter_mut().zip(values).for_each(|(out, value)| *out = code(bits, level(bits, value * inverse)));
         }
     });
-    let bias = groups.iter().flat_map(|group| &group.bias).map(|&shift| f16::from_f32(shift));
+    let bias = groups.iter().flat_map(|group| &group.bias).copied();
     Encoded { bias: biased.then(|| bias.collect()), ..encoded }
 }

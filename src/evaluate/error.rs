@@ -24,6 +24,9 @@ pub struct OutputError {
     pub kl: Option<f64>,
     /// Whether it counts towards the model's error.
     pub judged: bool,
+    /// A measure that adds up over sites, and varies little from sample to sample.
+    #[serde(skip)]
+    damage: f64,
 }
 
 impl OutputError {
@@ -37,6 +40,15 @@ impl OutputError {
 pub fn worst_error(outputs: &[OutputError]) -> f64 {
     outputs.iter().filter(|output| output.judged).map(OutputError::error).fold(0.0, f64::max)
 }
+
+/// The damage of the worst output: a KL divergence, or a squared relative error.
+pub(crate) fn worst_damage(outputs: &[OutputError]) -> f64 {
+    outputs.iter().filter(|output| output.judged).map(|output| output.damage).fold(0.0, f64::max)
+}
+
+/// The temperature at which a classifier's damage is measured. A few confident predictions show changes
+/// along a few directions only, and would rank sites, or two roundings of a model, by luck.
+const SOFT: f32 = 3.0;
 
 #[derive(Clone, Debug)]
 pub struct Tally {
@@ -54,6 +66,7 @@ struct Sums {
     largest: f64,
     rows: f64,
     kl: f64,
+    soft_kl: f64,
     agreed: f64,
 }
 
@@ -80,7 +93,7 @@ impl Tally {
     pub fn add(&mut self, reference: &[TValue], other: &[TValue]) -> TractResult<()> {
         for ((sums, reference), other) in self.outputs.iter_mut().zip(reference).zip(other) {
             if reference.shape() != other.shape() {
-                (sums.moments[3], sums.largest, sums.kl) = (f64::INFINITY, f64::INFINITY, f64::INFINITY);
+                [sums.moments[3], sums.largest, sums.kl, sums.soft_kl] = [f64::INFINITY; 4];
             } else if reference.datum_type() != DatumType::String && reference.len() > 0 {
                 let width = reference.shape().last().copied().unwrap_or(1);
                 sums.add(
@@ -88,6 +101,7 @@ impl Tally {
                     floats(&*reference.cast_to::<f32>()?)?,
                     floats(&*other.cast_to::<f32>()?)?,
                     width,
+                    reference.rank() < 3,
                 );
             }
         }
@@ -100,7 +114,7 @@ impl Tally {
 }
 
 impl Sums {
-    fn add(&mut self, kernel: Kernel, reference: &[f32], other: &[f32], width: usize) {
+    fn add(&mut self, kernel: Kernel, reference: &[f32], other: &[f32], width: usize, classes: bool) {
         for (&a, &b) in reference.iter().zip(other) {
             // Infinities and NaNs that both models give are no error.
             if a.is_finite() || (a != b && !(a.is_nan() && b.is_nan())) {
@@ -111,8 +125,13 @@ impl Sums {
             }
         }
         for (a, b) in reference.chunks(width).zip(other.chunks(width)).filter(|_| self.logits) {
-            let kl = divergence(kernel, a, b);
-            self.kl += if kl.is_nan() && a.iter().any(|a| a.is_nan()) { 0.0 } else { kl };
+            if !a.iter().any(|a| a.is_nan()) {
+                let (kl, soften) =
+                    (divergence(kernel, a, b), |row: &[f32]| row.iter().map(|logit| logit / SOFT).collect::<Vec<_>>());
+                self.kl += kl;
+                self.soft_kl +=
+                    if classes { divergence(kernel, &soften(a), &soften(b)) * f64::from(SOFT * SOFT) } else { kl };
+            }
             self.agreed += f64::from(arg_max(a) == arg_max(b));
             self.rows += 1.0;
         }
@@ -129,6 +148,7 @@ impl Sums {
             top1: self.logits.then(|| self.agreed / self.rows.max(1.0)),
             kl: self.logits.then(|| bounded(self.kl / self.rows.max(1.0))),
             judged: self.judged,
+            damage: if dd == 0.0 { 0.0 } else { bounded(if self.logits { self.soft_kl / self.rows } else { dd / aa }) },
         }
     }
 }

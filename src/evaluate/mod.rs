@@ -4,5 +4,5 @@ mod error;
 mod timing;
 
 pub use error::{OutputError, worst_error};
-pub(crate) use error::{Tally, judged_outputs};
+pub(crate) use error::{Tally, judged_outputs, worst_damage};
 pub use timing::{OpTime, Timing, peak_rss_bytes, profile, time};

@@ -19,7 +19,7 @@ impl Document {
     /// The portable graph. Its weights are still slices of the file.
     pub fn import(&self) -> TractResult<TypedModel> {
         let graph = rewrite(self, &mut Placeholders);
-        let framework = tract_ops::framework();
+        let framework = tract_ops::framework(self.file.opset());
         check_ops(&graph, &framework)?;
         let opset_import = self.file.model.opset_import.clone();
         let model = Model { graph: Some(graph), opset_import, ..Model::default() };

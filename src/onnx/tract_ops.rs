@@ -1,9 +1,10 @@
 //! The ops that this crate adds to tract's ONNX importer, or replaces there.
 
 use crate::ops::{Linear, Lookup};
-use crate::passes::wire_conv;
+use crate::passes::{wire, wire_conv};
 use crate::weight::Weight;
 use std::cell::RefCell;
+use tract_core::ops::array::Slice;
 use tract_core::ops::cnn::{PaddingSpec, PoolSpec};
 use tract_core::ops::nn::DataFormat;
 use tract_onnx::model::{Onnx, ParsingContext};
@@ -27,7 +28,7 @@ pub fn with_weights<R>(weights: Vec<Option<Arc<Weight>>>, parse: impl FnOnce() -
 }
 
 /// Declared shapes other than the inputs' are ignored: they are often stale, and tract infers them.
-pub fn framework() -> Onnx {
+pub fn framework(opset: i64) -> Onnx {
     let mut onnx = tract_onnx::onnx().with_ignore_value_info(true).with_ignore_output_shapes(true);
     onnx.op_register.insert(PRODUCT, |_, node| {
         let op = Linear::new(weight(node)?, None);
@@ -39,6 +40,9 @@ pub fn framework() -> Onnx {
     });
     onnx.op_register.insert(CONV, conv);
     onnx.op_register.insert("Flatten", flatten);
+    if opset < 10 {
+        onnx.op_register.insert("Slice", old_slice);
+    }
     onnx
 }
 
@@ -90,6 +94,28 @@ fn flatten(_: &ParsingContext, node: &NodeProto) -> Built {
     })
 }
 
+/// tract's own takes no negative axis, and no bound past the end.
+fn old_slice(_: &ParsingContext, node: &NodeProto) -> Built {
+    let (starts, ends) = (node.get_attr_vec::<i64>("starts")?, node.get_attr_vec::<i64>("ends")?);
+    let axes = node.get_attr_opt_vec::<i64>("axes")?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    wired("Slice", move |name, model, inputs| {
+        let mut x = inputs[0];
+        for ((&start, &end), &axis) in starts.iter().zip(&ends).zip(&axes) {
+            let shape = &model.outlet_fact(x)?.shape;
+            let axis = if axis < 0 { axis + shape.rank() as i64 } else { axis } as usize;
+            let len = shape.get(axis).context("an axis is out of range")?;
+            let [start, end] = [start, end].map(|bound| match len.as_i64() {
+                Some(len) => (if bound < 0 { bound + len } else { bound }).clamp(0, len).to_dim(),
+                None if bound < 0 => len.clone() + bound,
+                None if bound >= i32::MAX.into() => len.clone(),
+                None => bound.to_dim(),
+            });
+            x = wire(model, name, Slice { axis, start, end }, &[x])?;
+        }
+        Ok(tvec!(x))
+    })
+}
+
 type Wiring = dyn Fn(&str, &mut TypedModel, &[OutletId]) -> TractResult<TVec<OutletId>> + Send + Sync;
 
 /// An op with one output, whose type and shape are found by wiring it.
@@ -119,7 +145,7 @@ impl Expansion for Wired {
     }
 
     fn runs_out_of_plan(&self) -> bool {
-        self.0 == "Flatten"
+        matches!(self.0, "Flatten" | "Slice")
     }
 
     fn rules<'r, 'p: 'r, 's: 'r>(

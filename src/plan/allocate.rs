@@ -14,10 +14,14 @@ const AT_EIGHT_BITS: f64 = 0.01;
 /// and the file has grown by less than `GROWTH`.
 const OUTSIZED: f64 = 2.0;
 const GROWTH: f64 = 0.06;
-/// A site with this share of the damage may take the file further.
+/// A site with this share of the damage, such as a tied table, may take the file this far.
 const DOMINANT: f64 = 0.25;
+const DOMINANT_GROWTH: f64 = 0.195;
+/// Shares are of the damage that is left, but of no less than this part of what there was. Otherwise
+/// each raise would make the next look outsized.
+const SETTLED: f64 = 0.3;
 /// Time counts as cost too: 8-bit products take up to 1.75 times as long, and float ones 2.5 times.
-const TIME_WEIGHT: f64 = 0.1;
+const TIME_WEIGHT: f64 = 0.5;
 
 #[derive(Clone, Copy, Debug)]
 struct Raise {
@@ -61,26 +65,12 @@ impl Ladder {
                     to,
                     saving: damages[site] * part,
                     bytes,
-                    cost: bytes + crate::tune("TW", TIME_WEIGHT) * work[site] + 1e-9,
+                    cost: bytes + TIME_WEIGHT * work[site] + 1e-9,
                 });
             }
         }
         // Sites whose damage could not be measured still go to Q8_0 before any of them goes to float.
         raises.sort_by(|a, b| (b.saving / b.cost).total_cmp(&(a.saving / a.cost)).then(a.to.cmp(&b.to)));
-        if crate::tune("SHOW", 0.0) > 0.0 {
-            let t: f64 = damages.iter().sum();
-            eprintln!("total {t}");
-            for r in raises.iter().take(24) {
-                eprintln!(
-                    "{:50} {} save {:.3} bytes {:.4} work {:.3}",
-                    sites[r.site].users[0],
-                    r.to,
-                    r.saving / t,
-                    r.bytes,
-                    work[r.site]
-                );
-            }
-        } // TEMP
         Ladder { damages, raises }
     }
 
@@ -93,7 +83,8 @@ impl Ladder {
     }
 
     /// Takes, in order, the raises that `wanted` accepts given the damage left and the growth so far.
-    fn climb(&self, choices: &mut [Choice], wanted: impl Fn(&Raise, f64, f64) -> bool) -> bool {
+    /// Returns the growth, if it took any.
+    fn climb(&self, choices: &mut [Choice], wanted: impl Fn(&Raise, f64, f64) -> bool) -> Option<f64> {
         let (mut left, mut growth, mut raised) = (self.total(choices), 0.0, false);
         for raise in &self.raises {
             let choice = &mut choices[raise.site];
@@ -102,17 +93,23 @@ impl Ladder {
                 (left, growth, raised) = (left - raise.saving, growth + raise.bytes, true);
             }
         }
-        raised
+        raised.then_some(growth)
     }
 
     /// Raises the few sites that do outsized damage.
     pub fn raise_outsized(&self, choices: &mut [Choice]) {
-        self.climb(choices, |raise, left, growth| {
-            let share = raise.saving / left;
-            share >= crate::tune("OUT", OUTSIZED) * raise.cost
-                && share >= 0.002
-                && (growth + raise.bytes <= crate::tune("GROW", GROWTH) || share >= DOMINANT)
+        let total = self.total(choices);
+        let outsized =
+            |raise: &Raise, left: f64| raise.saving >= (OUTSIZED * raise.cost).max(0.002) * left.max(SETTLED * total);
+        // A dominant site goes first, so that small ones do not use up its room.
+        let dominant = self.climb(choices, |raise, _, growth| {
+            raise.saving >= DOMINANT * total
+                && raise.saving >= raise.cost * total
+                && growth + raise.bytes <= DOMINANT_GROWTH
         });
+        let room = GROWTH.min(DOMINANT_GROWTH - dominant.unwrap_or(0.0))
+            - dominant.filter(|&growth| growth <= GROWTH).unwrap_or(0.0);
+        self.climb(choices, |raise, left, growth| outsized(raise, left) && growth + raise.bytes <= room);
     }
 
     /// Raises sites until the file has grown by `room`, as a share of its size at the start.
@@ -124,6 +121,6 @@ impl Ladder {
     /// Says whether there was any to raise.
     pub fn reduce(&self, choices: &mut [Choice], part: f64, highest: Format) -> bool {
         let goal = part * self.total(choices);
-        self.climb(choices, |raise, left, _| raise.to <= highest && (left > goal || goal == 0.0))
+        self.climb(choices, |raise, left, _| raise.to <= highest && (left > goal || goal == 0.0)).is_some()
     }
 }

@@ -2,9 +2,9 @@
 
 use super::allocate::Ladder;
 use super::{Calibration, Choice, Options, Plan, Subject};
-use crate::calibrate::{Drawn, Reference, Rig, Target, damages, draw, walk};
+use crate::calibrate::{Drawn, Likeness, Reference, Rig, Target, damages, draw, walk};
 use crate::encode::{self, Encoded};
-use crate::evaluate::{OutputError, worst_error};
+use crate::evaluate::{OutputError, worst_damage, worst_error};
 use crate::format::Format;
 use crate::graph::guard;
 use crate::passes::Replacement;
@@ -62,6 +62,7 @@ pub struct Refiner<'a> {
     plain: Plain<'a>,
     rig: Rig,
     origin: Origin,
+    likeness: Likeness,
     fit: Vec<Sample>,
     reference: Reference,
     second_opinion: Option<Reference>,
@@ -103,19 +104,19 @@ impl<'a> Refiner<'a> {
         let given = given.map(Iterator::collect::<TractResult<Vec<_>>>).transpose()?;
         let prepared = guard(|| {
             let quick = || plain.replacements(&plain.all(choices));
-            let Drawn { origin, fit, check, second_opinion } =
+            let Drawn { origin, likeness, fit, check, second_opinion } =
                 draw(&rig, &options.source(), given.as_deref(), &quick, progress)?;
             let second_opinion = rig.reference(second_opinion).ok().filter(|reference| !reference.samples.is_empty());
-            Ok((origin, fit, rig.reference(check)?, second_opinion))
+            Ok((origin, likeness, fit, rig.reference(check)?, second_opinion))
         });
-        let (origin, fit, reference, second_opinion) = match prepared {
+        let (origin, likeness, fit, reference, second_opinion) = match prepared {
             Err(problem) if options.calibration == Calibration::Generated => return Ok(Err(problem)),
             prepared => prepared?,
         };
         if let Some(problem) = rig.obstacle(&reference)? {
             return Ok(Err(anyhow!(problem)));
         }
-        Ok(Ok(Refiner { subject, options, progress, plain, rig, origin, fit, reference, second_opinion }))
+        Ok(Ok(Refiner { subject, options, progress, plain, rig, origin, likeness, fit, reference, second_opinion }))
     }
 
     pub fn refine(self, mut choices: Vec<Choice>) -> TractResult<Plan> {
@@ -196,8 +197,7 @@ impl<'a> Refiner<'a> {
     fn excess(&self, outputs: &[OutputError]) -> f64 {
         let excess = |output: &OutputError| match output.kl {
             Some(kl) => kl / self.options.max_error.unwrap_or(CEILING_KL),
-            None => (output.relative_error / self.options.max_error.unwrap_or(crate::tune("CEIL", CEILING_RELATIVE)))
-                .powi(2),
+            None => (output.relative_error / self.options.max_error.unwrap_or(CEILING_RELATIVE)).powi(2),
         };
         outputs.iter().map(excess).fold(0.0, f64::max)
     }
@@ -209,22 +209,13 @@ impl<'a> Refiner<'a> {
             Some(Target { plain: self.plain.get(site, choice.format)?, damage_share })
         };
         let targets: Vec<Option<Target>> = choices.iter().enumerate().map(target).collect();
-        let candidates = [walk(&self.rig, &self.fit, self.origin, &targets, self.progress)?, self.plain.all(choices)];
+        let candidates = [walk(&self.rig, &self.fit, self.likeness, &targets, self.progress)?, self.plain.all(choices)];
         let check = |reference: &Reference| -> TractResult<_> {
             let check = |encoded: &[Option<Encoded>]| {
                 self.rig.check(reference, &self.plain.replacements(encoded), self.progress)
             };
             let outputs = [check(&candidates[0])?, check(&candidates[1])?];
-            if crate::tune("SHOW", 0.0) > 0.0 {
-                eprintln!(
-                    "fit {} check {}: cal {} plain {}",
-                    self.fit.len(),
-                    reference.samples.len(),
-                    worst_error(&outputs[0]),
-                    worst_error(&outputs[1])
-                );
-            } // TEMP
-            Ok((worst_error(&outputs[0]) <= worst_error(&outputs[1]), outputs))
+            Ok((worst_damage(&outputs[0]) <= worst_damage(&outputs[1]), outputs))
         };
         let (mut calibrated, outputs) = check(&self.reference)?;
         if let Some(reference) = self.second_opinion.as_ref().filter(|_| calibrated) {

@@ -23,6 +23,8 @@ pub struct Generator<'a> {
     words: Vec<u32>,
     /// The special tokens that go before and after a sequence.
     frame: [Vec<u32>; 2],
+    /// The token that fills up a short sequence.
+    padding: u32,
     /// The scale and offset of each channel of an image, where a preprocessor tells.
     normalization: Option<[(f32, f32); 4]>,
 }
@@ -36,6 +38,7 @@ impl<'a> Generator<'a> {
             usual: interface.usual_extent(),
             words: vec![],
             frame: Default::default(),
+            padding: 0,
             normalization: None,
         };
         #[cfg(feature = "text")]
@@ -44,6 +47,7 @@ impl<'a> Generator<'a> {
             && tokenizer.fits(vocabulary)
         {
             (generator.words, generator.frame) = (tokenizer.ordinary_tokens(vocabulary), tokenizer.frame.clone());
+            generator.padding = tokenizer.padding();
         }
         #[cfg(feature = "images")]
         if let Ok(preprocessor) = super::images::Preprocessor::find(source, None) {
@@ -57,7 +61,7 @@ impl<'a> Generator<'a> {
         self.sample(&mut Rng::with_seed(0), self.usual, Kind::Natural)
     }
 
-    /// An endless run of samples. Sequences come at mixed lengths.
+    /// An endless run of samples. Sequences come at mixed lengths, and some are padded.
     pub fn stream(&self, seed: u64, kind: Kind, batch: usize) -> Samples<'_> {
         let mut rng = Rng::with_seed(seed);
         Box::new(std::iter::repeat_with(move || {
@@ -68,8 +72,36 @@ impl<'a> Generator<'a> {
                     .filter(|&shorter| self.interface.accepts(shorter))
                     .unwrap_or(extent);
             }
-            self.sample(&mut rng, extent, kind)
+            let mut sample = self.sample(&mut rng, extent, kind)?;
+            if self.interface.vocabulary().is_some() && rng.u8(..8) == 0 {
+                self.pad(&mut rng, &mut sample, kind)?;
+            }
+            Ok(sample)
         }))
+    }
+
+    /// Makes the last quarter of a lone sequence padding, if the model has a mask to say so.
+    fn pad(&self, rng: &mut Rng, sample: &mut Sample, kind: Kind) -> TractResult<()> {
+        let inputs = &self.interface.inputs;
+        let Some((ids, rows)) = inputs
+            .iter()
+            .enumerate()
+            .find_map(|(at, input)| if let Role::Tokens(rows) = input.role { Some((at, rows)) } else { None })
+        else {
+            return Ok(());
+        };
+        let mask =
+            inputs.iter().position(|input| input.role == Role::Mask && input.fact.shape == inputs[ids].fact.shape);
+        let (Some(mask), &[1, length]) = (mask, sample.inputs[ids].shape()) else { return Ok(()) };
+        let kept = length - length / 4;
+        for (at, mut values, filler) in
+            [(ids, self.tokens(rng, rows, kept, kind), self.padding), (mask, vec![1; kept], 0)]
+        {
+            values.resize(length, filler);
+            sample.inputs[at] =
+                Tensor::from_shape(&[1, length], &values)?.cast_to_dt(inputs[at].fact.datum_type)?.into_owned().into();
+        }
+        Ok(())
     }
 
     fn sample(&self, rng: &mut Rng, extent: Extent, kind: Kind) -> TractResult<Sample> {
@@ -139,8 +171,7 @@ impl<'a> Generator<'a> {
     /// Vocabularies list frequent tokens early, after an alphabet and some reserved ones.
     fn token(&self, rng: &mut Rng, rows: usize, kind: Kind) -> u32 {
         let count = if self.words.is_empty() { rows } else { self.words.len() } as f32;
-        let plateau =
-            if kind == Kind::Natural && rng.bool() { count * crate::tune("PLAT", 0.001) as f32 } else { count / 32.0 };
+        let plateau = if kind == Kind::Natural && rng.bool() { count / 1000.0 } else { count / 32.0 };
         let rank = (log_uniform(rng, plateau, count + plateau) - plateau).min(count - 1.0) as usize;
         self.words.get(rank).copied().unwrap_or(rank as u32)
     }

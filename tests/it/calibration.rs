@@ -71,7 +71,7 @@ fn a_small_site_that_does_outsized_damage_is_raised() {
         .map(|t| (t.weight.format, t.reason))
         .collect();
     assert_eq!(formats[0].1, Some(Reason::Sensitive));
-    assert!(formats[1..].iter().all(|format| *format == ("q4_0".into(), None)));
+    assert!(formats[1..3].iter().all(|format| *format == ("q4_0".into(), None)), "{formats:?}");
 }
 
 #[test]

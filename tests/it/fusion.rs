@@ -158,7 +158,7 @@ proptest! {
         check(g.output(&y), &[]);
         let model = tract_quant::load_bytes(g.bytes()).unwrap();
         let counts = ["QuantAttention", "QuantMatMul", "QuantRotary"].map(|op| count(model.model(), op));
-        prop_assert_eq!(counts, [1, 2, 2 * usize::from(rotary)]);
+        prop_assert_eq!(counts, [1, 2, 2 * usize::from(rotary)], "{}", model.model());
     }
 
     #[test]

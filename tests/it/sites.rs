@@ -208,7 +208,7 @@ fn tracts_own_blocks_are_adopted_as_they_are() {
 #[test]
 fn the_transform_and_the_runtime_are_registered() {
     let g = crate::graph::perceptron(64, 1);
-    let options = serde_json::json!({"type": "Q8", "calibrate": "none", "set": [["w0", "f32"]]});
+    let options = serde_json::json!({"type": "Q8", "calibrate": "none", "set": [["w0*", "f32"]]});
     let mut options = <dyn erased_serde::Deserializer>::erase(options);
     let transform =
         tract_quant::tract_core::transform::get_transform_with_params("quantize", &mut options).unwrap().unwrap();

@@ -19,17 +19,31 @@ const RUN: usize = 64;
 /// heads lie under 0.05; a few in some models have scores in the hundreds.
 const TOLERABLE_NOISE: f32 = 0.1;
 
-/// The largest code of a key or value. Times 255, it must fit a saturating pair sum.
+/// The largest code of a key or value. Where sums saturate at 16 bits, both operands give up a bit,
+/// so that four products fit before they are widened.
 const fn limit<S: Simd>() -> f32 {
     if S::SATURATES { 64.0 } else { 127.0 }
 }
+
+/// The middle of the unsigned codes.
+const fn middle<S: Simd>() -> i32 {
+    if S::SATURATES { 64 } else { 128 }
+}
+
+/// The largest unsigned code.
+const fn top<S: Simd>() -> f32 {
+    (2 * middle::<S>() - 1) as f32
+}
+
+/// Depths and numbers of keys are padded to a multiple of this.
+const PAD: usize = 8;
 
 #[derive(Default)]
 pub struct Panels {
     /// `[panel of keys][depth / 4][lane][4]`
     keys: Scratch,
     key_scales: Scratch,
-    /// -128 times the sum of each key's codes.
+    /// What takes the queries' middle code out of each key's scores.
     key_seeds: Scratch,
     /// `[panel of depth][key / 4][lane][4]`
     values: Scratch,
@@ -62,7 +76,7 @@ impl Panels {
     #[inline(always)]
     fn pack_keys<S: Simd>(&mut self, s: S, task: &Task) {
         let Attention { keys, depth, .. } = *task.attention;
-        let (padded, quads) = (keys.next_multiple_of(S::PANEL), depth.div_ceil(4));
+        let (padded, quads) = (keys.next_multiple_of(S::PANEL), depth.next_multiple_of(PAD) / 4);
         let (scales, seeds) = (self.key_scales.take::<f32>(padded), self.key_seeds.take::<i32>(padded));
         let packed = self.keys.take::<u8>(padded * quads * 4).as_chunks_mut::<4>().0;
         let (mean, centred) = self.row.take(2 * depth).split_at_mut(depth);
@@ -74,8 +88,8 @@ impl Panels {
             for at in (0..depth).step_by(S::LANES) {
                 s.write(centred, at, s.read(k, at) - s.read(mean, at));
             }
-            let row = round_row(s, centred, limit::<S>(), 0, bytes);
-            (scales[key], seeds[key]) = (row.scale, row.sum.wrapping_mul(-128));
+            let row = round_row(s, centred, limit::<S>(), None, bytes);
+            (scales[key], seeds[key]) = (row.scale, row.sum.wrapping_mul(-middle::<S>()));
             self.key_step += row.scale * row.scale / keys as f32;
             self.key_length += row.square / keys as f32;
             let lines = packed[key / S::PANEL * S::PANEL * quads..].chunks_exact_mut(S::PANEL);
@@ -86,7 +100,7 @@ impl Panels {
     #[inline(always)]
     fn pack_values<S: Simd>(&mut self, s: S, task: &Task) {
         let Attention { keys, value_depth, .. } = *task.attention;
-        let (width, padded) = (value_depth.next_multiple_of(S::PANEL), keys.next_multiple_of(4));
+        let (width, padded) = (value_depth.next_multiple_of(S::PANEL), keys.next_multiple_of(PAD));
         let (scales, means) = (self.value_scales.take(width), self.value_means.take(value_depth));
         let packed = self.values.take::<u8>(width * padded);
         column_means(s, task.v, keys, means);
@@ -99,7 +113,7 @@ impl Panels {
             s.write(scales, at, largest / s.splat(limit::<S>()));
             self.key_length += 0.0 * s.sum(largest);
             let inverse = s.splat(limit::<S>()) / largest;
-            for first in (0..keys).step_by(4) {
+            for first in (0..padded).step_by(4) {
                 let mut quad = s.isplat(0);
                 for byte in 0..4 {
                     // Keys past the end have no weight, so any value will do.
@@ -140,9 +154,9 @@ struct RoundedRow {
     square: f32,
 }
 
-/// Rounds `x` to codes of at most `limit`, and writes them with the bits of `flip` inverted.
+/// Rounds `x` to codes of at most `limit`, and writes them signed, or unsigned about `middle`.
 #[inline(always)]
-fn round_row<S: Simd>(s: S, x: &[f32], limit: f32, flip: u8, out: &mut [u8]) -> RoundedRow {
+fn round_row<S: Simd>(s: S, x: &[f32], limit: f32, middle: Option<i32>, out: &mut [u8]) -> RoundedRow {
     let (mut largest, mut square) = (s.bits(s.splat(1e-15)), s.splat(0.0));
     for at in (0..x.len()).step_by(S::LANES) {
         let x = s.read(x, at);
@@ -157,8 +171,9 @@ fn round_row<S: Simd>(s: S, x: &[f32], limit: f32, flip: u8, out: &mut [u8]) -> 
                 *code = s.round(s.read(x, first + index * S::LANES) * inverse);
                 sum = s.iadd(sum, *code);
             }
+            *code = s.iadd(*code, s.isplat(middle.map_or(0, |middle| middle - 128)));
         }
-        store_bytes(s, &mut out[first..], s.xor(s.narrow(codes), s.isplat(i32::from_ne_bytes([flip; 4]))));
+        store_bytes(s, &mut out[first..], if middle.is_some() { unsigned(s, codes) } else { s.narrow(codes) });
     }
     RoundedRow { scale: largest * limit.recip(), sum: s.isum(sum), square: s.sum(square) }
 }
@@ -169,9 +184,33 @@ fn tile<S: Simd>(s: S, x: Strided<u8>, panel: &[u8], seed: [S::I; 2]) -> [[S::I;
     let quads = panel.len() / (2 * S::BYTES);
     let rows = x.row(0, (ROWS - 1) * x.stride + 4 * quads).as_ptr();
     let mut sums = [seed; ROWS];
-    for quad in 0..quads {
-        // SAFETY: `quads` comes from the panel's length, and `rows` was sliced to match.
-        unsafe {
+    // SAFETY: `quads` comes from the panel's length, and `rows` was sliced to match.
+    unsafe {
+        if S::SATURATES {
+            // Sixteen registers hold half the rows, and two quads of the panel.
+            for (part, sums) in sums.as_chunks_mut::<{ ROWS / 2 }>().0.iter_mut().enumerate() {
+                for pair in 0..quads / 2 {
+                    let mut codes = [seed[0]; 4];
+                    for (index, codes) in codes.iter_mut().enumerate() {
+                        *codes = s.iload(panel.as_ptr().add((4 * pair + index) * S::BYTES));
+                    }
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let x = rows.add((part * ROWS / 2 + row) * x.stride + 8 * pair);
+                        let (x0, x1) = (s.broadcast(x), s.broadcast(x.add(4)));
+                        for half in 0..2 {
+                            let short = s.accumulate::<true>(
+                                s.accumulate::<true>(s.isplat(0), x0, codes[half]),
+                                x1,
+                                codes[2 + half],
+                            );
+                            sums[half] = s.iadd(sums[half], s.finish::<true>(short));
+                        }
+                    }
+                }
+            }
+            return sums;
+        }
+        for quad in 0..quads {
             let line = panel.as_ptr().add(quad * 2 * S::BYTES);
             let codes = [s.iload(line), s.iload(line.add(S::BYTES))];
             for (row, sums) in sums.iter_mut().enumerate() {
@@ -181,6 +220,12 @@ fn tile<S: Simd>(s: S, x: Strided<u8>, panel: &[u8], seed: [S::I; 2]) -> [[S::I;
         }
     }
     sums
+}
+
+/// Bytes that are 128 more than the lanes.
+#[inline(always)]
+fn unsigned<S: Simd>(s: S, lanes: [S::I; 4]) -> S::I {
+    s.xor(s.narrow(lanes), s.isplat(0x8080_8080_u32 as i32))
 }
 
 /// Says whether it did the task. It declines where rounding would disturb the scores too much.
@@ -223,12 +268,12 @@ impl Job for Attend<'_> {
         sums.fill(0.0);
         for (run, first) in (0..visible).step_by(RUN).enumerate() {
             let x = Strided { values: &weights[first..], stride: width };
-            let len = RUN.min(visible - first).next_multiple_of(4) * S::PANEL;
+            let len = RUN.min(visible - first).next_multiple_of(PAD) * S::PANEL;
             for col in (0..out_width).step_by(S::PANEL) {
-                let panel = &panels.values.get()[col * keys.next_multiple_of(4) + first * S::PANEL..][..len];
+                let panel = &panels.values.get()[col * keys.next_multiple_of(PAD) + first * S::PANEL..][..len];
                 for (index, part) in tile(s, x, panel, [s.isplat(0); 2]).into_iter().enumerate() {
                     let sums = &mut sums[index * out_width + col..][..S::PANEL];
-                    let scale = s.splat(run_scales[index * runs + run] * (1.0 / 255.0));
+                    let scale = s.splat(run_scales[index * runs + run] * top::<S>().recip());
                     for (half, part) in part.into_iter().enumerate() {
                         let sum = s.mul_add(s.float(part), scale, s.read(sums, half * S::LANES));
                         s.write(sums, half * S::LANES, sum);
@@ -256,14 +301,20 @@ impl Panels {
         let (stride, width) = (depth.next_multiple_of(S::BYTES), scores.len() / ROWS);
         let (queries, mut scales) = (self.bytes.take(ROWS * stride), [0.0; ROWS]);
         for (index, row) in task.rows.clone().enumerate() {
-            let q = round_row(s, task.q.row(row, depth), 127.0, 0x80, &mut queries[index * stride..]);
+            let q = round_row(
+                s,
+                task.q.row(row, depth),
+                (middle::<S>() - 1) as f32,
+                Some(middle::<S>()),
+                &mut queries[index * stride..],
+            );
             let variance = (q.square * self.key_step + q.scale * q.scale * self.key_length) / 12.0;
             if variance.is_nan() || variance * scale * scale > TOLERABLE_NOISE * TOLERABLE_NOISE {
                 return None;
             }
             scales[index] = q.scale * scale;
         }
-        let (x, depth) = (Strided { values: queries, stride }, depth.next_multiple_of(4));
+        let (x, depth) = (Strided { values: queries, stride }, depth.next_multiple_of(PAD));
         for key in (0..visible).step_by(S::PANEL) {
             let (seeds, key_scales) = (self.key_seeds.get(), self.key_scales.get());
             let seed = [s.bits(s.read(seeds, key)), s.bits(s.read(seeds, key + S::LANES))];
@@ -288,7 +339,7 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// Turns the scores into bytes, of which 255 stands for its run's entry in `run_scales`. Returns
+    /// Turns the scores into bytes, of which the largest stands for its run's entry in `run_scales`. Returns
     /// the weights' total.
     #[inline(always)]
     fn weigh<S: Simd>(self, s: S, weights: &mut [u8], run_scales: &mut [f32], run_sums: &mut [f32]) -> f32 {
@@ -317,9 +368,9 @@ impl Row<'_> {
                 for (index, code) in codes.iter_mut().enumerate() {
                     let weight = decay(s, s.read(scores, first + index * S::LANES) - s.splat(*peak), ROUGH);
                     sum = sum + weight;
-                    *code = s.round(s.mul_add(weight, s.splat(255.0), s.splat(-128.0)));
+                    *code = s.round(s.mul_add(weight, s.splat(top::<S>()), s.splat(-128.0)));
                 }
-                store_bytes(s, &mut weights[first..], s.xor(s.narrow(codes), s.isplat(0x8080_8080_u32 as i32)));
+                store_bytes(s, &mut weights[first..], unsigned(s, codes));
             }
             s.write(sums, 0, sum);
         }

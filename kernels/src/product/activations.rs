@@ -4,13 +4,14 @@ use super::Input;
 use crate::BLOCK;
 use crate::buffer::Scratch;
 use crate::simd::{Job, Simd};
+use crate::tile::Strided;
 use std::ops::Range;
 
 /// Bytes after a step's codes: three floats. They are its scale, and -8 and -128 times the sum of its
 /// rounded values, which take the zero point out of a product with nibbles and with bytes.
 pub const TRAILER: usize = 12;
 
-/// Steps smaller than this are zero: their reciprocal would overflow.
+/// Steps smaller than this round towards zero: their reciprocal would overflow.
 const NEGLIGIBLE: f32 = 1e-35;
 
 /// Int8 rows, in tiles that a kernel reads front to back.
@@ -41,30 +42,19 @@ impl Tiling {
     }
 }
 
-/// Rounds one row into records that lie `stride` bytes apart.
+/// The largest magnitude of a step. A NaN becomes the scale, and so reaches every output of the row.
 #[inline(always)]
-fn quantize_row<S: Simd, const SPAN: usize>(s: S, row: &[f32], out: &mut [u8], stride: usize) {
-    let (whole, tail) = row.as_chunks::<SPAN>();
-    for (step, values) in whole.iter().enumerate() {
-        quantize_step(s, values, &mut out[step * stride..]);
+fn largest<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN]) -> f32 {
+    let mut largest = s.magnitude(s.read(values, 0));
+    for at in (S::LANES..SPAN).step_by(S::LANES) {
+        largest = s.imax(largest, s.magnitude(s.read(values, at)));
     }
-    if !tail.is_empty() {
-        let mut padded = [0.0; SPAN];
-        padded[..tail.len()].copy_from_slice(tail);
-        quantize_step(s, &padded, &mut out[whole.len() * stride..]);
-    }
+    f32::from_bits(s.ilargest(largest) as u32)
 }
 
 #[inline(always)]
-fn quantize_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], out: &mut [u8]) {
-    let mut largest = s.isplat(0);
-    for at in (0..SPAN).step_by(S::LANES) {
-        largest = s.imax(largest, s.magnitude(s.read(values, at)));
-    }
-    // A NaN becomes the scale, and so reaches every output of the row.
-    let largest = f32::from_bits(s.ilargest(largest) as u32);
-    let (scale, inverse) = if largest < NEGLIGIBLE { (0.0, 0.0) } else { (largest * (1.0 / 127.0), 127.0 / largest) };
-    let mut sum = s.isplat(0);
+fn round_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], scale: f32, inverse: f32, out: &mut [u8]) {
+    let (out, mut sum) = (&mut out[..SPAN + TRAILER], s.isplat(0));
     for first in (0..SPAN).step_by(S::BYTES) {
         let mut codes = [s.isplat(0); 4];
         for (index, code) in codes.iter_mut().enumerate().take(SPAN / S::LANES) {
@@ -78,7 +68,7 @@ fn quantize_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], out: &m
     }
     let sum = s.isum(sum) as f32 * scale;
     let trailer = [scale.to_ne_bytes(), (-8.0 * sum).to_ne_bytes(), (-128.0 * sum).to_ne_bytes()];
-    out[SPAN..SPAN + TRAILER].copy_from_slice(trailer.as_flattened());
+    out[SPAN..].copy_from_slice(trailer.as_flattened());
 }
 
 /// Rounds rows of the product's input, each gathered through the window first.
@@ -95,20 +85,57 @@ impl Job for Quantize<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Quantize { input, tiling, gather, .. } = self;
-        let stride = tiling.tile_rows * tiling.record();
-        for (index, row) in self.rows.enumerate() {
-            let values = if input.window.is_pointwise() {
-                input.pixel(row)
+        match self.tiling.span {
+            BLOCK => self.batches::<S, BLOCK>(s),
+            _ => self.batches::<S, { crate::GROUP }>(s),
+        }
+    }
+}
+
+impl Quantize<'_> {
+    /// Each stage is done for a batch of rows before the next begins. Step by step, the processor
+    /// would wait on each maximum and division in turn, which takes twice as long.
+    #[inline(always)]
+    fn batches<S: Simd, const SPAN: usize>(self, s: S) {
+        let Quantize { input, rows, tiling, gather, out } = self;
+        let (width, steps) = (tiling.steps * SPAN, tiling.steps);
+        let batch = (2048 / width).max(1);
+        let (scales, inverses) = gather
+            .scales
+            .take(2 * (batch * steps).next_multiple_of(S::LANES))
+            .split_at_mut((batch * steps).next_multiple_of(S::LANES));
+        for first in rows.clone().step_by(batch) {
+            let count = batch.min(rows.end - first);
+            let x = if input.window.is_pointwise() && input.cols() == width {
+                Strided { values: input.values, stride: input.channels }.skip(first, input.used.start)
             } else {
-                let values = gather.row.take(input.cols());
-                input.gather(row, &mut gather.sources, values);
-                values
+                let values = gather.rows.take(count * width);
+                values.fill(0.0);
+                for (row, out) in (first..).zip(values.chunks_exact_mut(width)) {
+                    input.gather(row, &mut gather.sources, out);
+                }
+                Strided { values, stride: width }
             };
-            let out = &mut self.out[tiling.offset(index, 0)..];
-            match tiling.span {
-                BLOCK => quantize_row::<S, BLOCK>(s, values, out, stride),
-                _ => quantize_row::<S, { crate::GROUP }>(s, values, out, stride),
+            for (row, scales) in scales.chunks_exact_mut(steps).take(count).enumerate() {
+                for (values, scale) in x.row(row, width).as_chunks::<SPAN>().0.iter().zip(scales) {
+                    *scale = largest(s, values);
+                }
+            }
+            for at in (0..count * steps).step_by(S::LANES) {
+                let largest = s.read(scales, at);
+                s.write(inverses, at, s.splat(127.0) / s.max(s.splat(NEGLIGIBLE), largest));
+                s.write(scales, at, largest * s.splat(1.0 / 127.0));
+            }
+            for row in 0..count {
+                let (out, factors) = (
+                    &mut out[tiling.offset(first - rows.start + row, 0)..],
+                    scales[row * steps..].iter().zip(&inverses[row * steps..]),
+                );
+                for (step, (values, (&scale, &inverse))) in
+                    x.row(row, width).as_chunks::<SPAN>().0.iter().zip(factors).enumerate()
+                {
+                    round_step(s, values, scale, inverse, &mut out[step * tiling.tile_rows * (SPAN + TRAILER)..]);
+                }
             }
         }
     }
@@ -162,5 +189,6 @@ impl Assemble<'_> {
 #[derive(Default)]
 pub struct Gather {
     pub sources: Vec<Option<usize>>,
-    row: Scratch,
+    rows: Scratch,
+    scales: Scratch,
 }

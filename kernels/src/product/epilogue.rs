@@ -3,7 +3,7 @@
 use super::{Affine, Product, WIDTH};
 use crate::Activation;
 use crate::buffer::Disjoint;
-use crate::simd::{Job, Simd, prefetch};
+use crate::simd::{Job, Simd};
 use std::ops::Range;
 
 /// Finishes one task's sums, which lie in rows of [`WIDTH`].
@@ -45,12 +45,6 @@ impl Job for Epilogue<'_> {
             let residual = product.residual.map(|residual| &residual[place.clone()]);
             // SAFETY: the caller holds this part alone.
             let out = unsafe { out.part(place) };
-            // Rows lie too far apart for the processor to see the pattern.
-            for line in (0..WIDTH).step_by(16) {
-                let ahead = ROWS_AHEAD * product.out_stride + line;
-                prefetch(out.as_ptr().wrapping_add(ahead).cast());
-                prefetch(residual.unwrap_or(out).as_ptr().wrapping_add(ahead).cast());
-            }
             match (<&mut [f32; WIDTH]>::try_from(&mut *out), residual.and_then(<[f32]>::as_array::<WIDTH>)) {
                 // The same call, but here the compiler knows the lengths.
                 (Ok(out), whole) => store(s, sums, &bias, whole.map(|whole| &whole[..]), floor, out),
@@ -59,8 +53,6 @@ impl Job for Epilogue<'_> {
         }
     }
 }
-
-const ROWS_AHEAD: usize = 6;
 
 #[inline(always)]
 fn store<S: Simd>(

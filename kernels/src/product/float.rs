@@ -19,7 +19,8 @@ impl Job for FloatPanel<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let PanelJob { weights, panel, rows, scratch, out } = self.job;
+        let PanelJob { weights, panel, rows, scratch, out, destination } = self.job;
+        destination.prefetch::<S>(0..rows);
         let stretch = STRETCH_BYTES / (4 * S::PANEL);
         for first in (0..weights.cols()).step_by(stretch) {
             let depth = stretch.min(weights.cols() - first);

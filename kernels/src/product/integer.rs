@@ -45,7 +45,7 @@ impl Job for IntegerPanel<'_> {
 impl IntegerPanel<'_> {
     #[inline(always)]
     fn panel<S: Simd, const BITS: usize, const SPAN: usize, const NIBBLES: bool>(&mut self, s: S) {
-        let PanelJob { weights, panel, rows, ref mut scratch, ref mut out } = self.job;
+        let PanelJob { weights, panel, rows, ref mut scratch, ref mut out, destination } = self.job;
         let (x, out, steps) = (self.x.as_ptr(), out.as_mut_ptr(), self.tiling.steps);
         let stream = Stream::<BITS, SPAN>::new(weights, panel);
         if rows <= S::ROWS {
@@ -63,6 +63,9 @@ impl IntegerPanel<'_> {
             let lines = stream.step_bytes.div_ceil(64 * rows.div_ceil(S::ROWS));
             let mut ahead = Prefetch { from: stream.skip(first + steps).start, stride: 64 * lines, lines };
             for row in (0..rows).step_by(S::ROWS) {
+                if first == 0 {
+                    destination.prefetch::<S>(row..row + S::ROWS);
+                }
                 let x = x.wrapping_add(Tiling { span: SPAN, tile_rows: S::ROWS, ..self.tiling }.offset(row, first));
                 let tile = Tile { weights, x, steps, out: out.wrapping_add(row * WIDTH), add: first > 0, ahead };
                 // SAFETY: `run` checked that the activations and the output cover every tile.

@@ -10,7 +10,7 @@ mod integer;
 mod steps;
 
 use crate::buffer::{Disjoint, Scratch};
-use crate::simd::{Job, Simd};
+use crate::simd::{Job, Simd, prefetch};
 use crate::team::Tasks;
 use crate::tile::Strided;
 use crate::{Activation, BLOCK, GROUP, Kernel, Packed, Precision, Team, Window};
@@ -223,7 +223,9 @@ fn quantize_pixels<'a>(team: &Team, kernel: Kernel, input: &Input, span: usize, 
     let out = scratch.take(tiling.bytes(input.rows()));
     team.rows(out, tiling.bytes(1), 16, &|first, out| {
         let rows = first..first + out.len() / tiling.bytes(1);
-        kernel.run(Quantize { input: &input, rows, tiling, gather: &mut Gather::default(), out });
+        WORKSPACE.with_borrow_mut(|space| {
+            kernel.run(Quantize { input: &input, rows, tiling, gather: &mut space.chunk.gather, out })
+        });
     });
     out
 }
@@ -287,6 +289,27 @@ struct PanelJob<'a> {
     rows: usize,
     scratch: &'a mut Scratch,
     out: &'a mut [f32],
+    destination: Destination,
+}
+
+/// Where a panel's first row of results will go, and its residual will come from. Those rows lie too
+/// far apart for the processor to see them coming, so each tile asks for its own as it starts.
+#[derive(Clone, Copy)]
+struct Destination {
+    starts: [*const f32; 2],
+    stride: usize,
+}
+
+impl Destination {
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, rows: Range<usize>) {
+        for row in rows {
+            for line in (0..S::PANEL).step_by(16) {
+                prefetch(self.starts[0].wrapping_add(row * self.stride + line).cast());
+                prefetch(self.starts[1].wrapping_add(row * self.stride + line).cast());
+            }
+        }
+    }
 }
 
 struct Worker<'a, 'b> {
@@ -313,11 +336,16 @@ impl Job for Worker<'_, '_> {
             }
             let product = &plan.products[index];
             let cols = block * WIDTH..product.main.weights.rows().min((block + 1) * WIDTH);
+            let start = plan.outputs[index].as_ptr();
+            let tensors = [start, product.residual.map_or(start, <[f32]>::as_ptr)];
             let mut sums = sums.each_mut().map(|sums| sums.take::<f32>(rows.len() * WIDTH));
             for (&Affine { weights, .. }, sums) in product.factors().zip(&mut sums) {
                 for col in cols.clone().step_by(S::PANEL) {
                     let out = &mut sums[col - cols.start..];
-                    let job = PanelJob { weights, panel: col / S::PANEL, rows: rows.len(), scratch, out };
+                    let starts = tensors
+                        .map(|start| start.wrapping_add(first_row * product.out_stride + product.out_offset + col));
+                    let destination = Destination { starts, stride: product.out_stride };
+                    let job = PanelJob { weights, panel: col / S::PANEL, rows: rows.len(), scratch, out, destination };
                     match weights.activations() {
                         Precision::Float => s.enter(FloatPanel { job, x: chunk.floats(plan.input) }),
                         precision => {

@@ -76,7 +76,7 @@ pub trait Simd: Copy + Send + Sync {
     fn dot(self, acc: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
 
     /// Adds to a step's sum, which starts at zero, the dot products of four weight codes and four
-    /// activations. `NIBBLES` promises codes under 16, and at most eight calls. Without it, an
+    /// activations. `NIBBLES` promises sums that fit 16 bits, as eight calls with nibbles do. Without it, an
     /// instruction set that [saturates](Self::SATURATES) takes 128 off each code.
     #[inline(always)]
     fn accumulate<const NIBBLES: bool>(self, acc: Self::I, codes: Self::I, x: Self::I) -> Self::I {

@@ -4,7 +4,15 @@ use super::{Job, Simd};
 use half::f16;
 use std::array::from_fn;
 
-const LANES: usize = 4;
+/// Built with `--cfg portable_lanes="8"` or `"16"`, this takes the shape of AVX-VNNI or AVX-512, so
+/// that any processor can test the loops as they run there.
+const LANES: usize = if cfg!(portable_lanes = "16") {
+    16
+} else if cfg!(portable_lanes = "8") {
+    8
+} else {
+    4
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Portable(());
@@ -37,7 +45,7 @@ macro_rules! inline {
 
 impl Simd for Portable {
     const LANES: usize = LANES;
-    const ROWS: usize = 4;
+    const ROWS: usize = if LANES == 4 { 4 } else { 6 };
     const SATURATES: bool = false;
 
     type F = F;
@@ -78,7 +86,7 @@ impl Simd for Portable {
         fn shift_right(a: I, bits: i32) -> I { from_fn(|i| a[i] >> bits) }
         fn isum(a: I) -> i32 { a.into_iter().fold(0, i32::wrapping_add) }
         fn ilargest(a: I) -> i32 { a.into_iter().fold(i32::MIN, i32::max) }
-        fn narrow(a: [I; 4]) -> I { from_fn(|i| i32::from_le_bytes(from_fn(|j| a[i][j] as u8))) }
+        fn narrow(a: [I; 4]) -> I { from_fn(|i| i32::from_le_bytes(from_fn(|j| a[(4 * i + j) / LANES][(4 * i + j) % LANES] as u8))) }
         fn dot(acc: I, unsigned: I, signed: I) -> I {
             from_fn(|i| {
                 let (u, s) = (unsigned[i].to_le_bytes(), signed[i].to_le_bytes());

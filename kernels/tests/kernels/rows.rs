@@ -1,8 +1,8 @@
 use crate::product::{ACTIVATIONS, activate};
 use crate::{assert_close, config, noise, patches, random_window, team_of_three};
 use proptest::prelude::*;
-use tract_quant_kernels::Kernel;
-use tract_quant_kernels::rows::{Filter, Norm};
+use tract_quant_kernels::rows::{Filter, Norm, divergence};
+use tract_quant_kernels::{Bits, Kernel, best_scales};
 
 proptest! {
     #![proptest_config(config(60))]
@@ -26,7 +26,39 @@ proptest! {
     }
 
     #[test]
-    fn filters_match_the_reference(seed: u64, channels in 1..90usize, activation in 0..6usize) {
+fn divergence_matches_the_reference(seed: u64, width in 2..700usize, distance in -3..2i32) {
+    let rng = &mut fastrand::Rng::with_seed(seed);
+    let mut a: Vec<f32> = noise(rng, width).iter().map(|x| 8.0 * x - 100.0).collect();
+    a[1] = f32::NEG_INFINITY;
+    let b: Vec<f32> = a.iter().zip(noise(rng, width)).map(|(a, x)| a + x * 10f32.powi(distance)).collect();
+    let softmax = |x: &[f32]| {
+        let total: f64 = x.iter().map(|&x| f64::from(x).exp()).sum();
+        x.iter().map(|&x| f64::from(x).exp() / total).collect::<Vec<_>>()
+    };
+    let expected: f64 = softmax(&a).iter().zip(softmax(&b)).filter(|(p, _)| **p > 0.0).map(|(p, q)| p * (p / q).ln()).sum();
+    for kernel in Kernel::available() {
+        assert_close(&[divergence(kernel, &a, &b) as f32], &[expected], 1e-6 + 1e-5 * expected, kernel);
+    }
+}
+
+#[test]
+fn every_kernel_finds_the_same_scales(seed: u64, four: bool) {
+    let (rng, bits) = (&mut fastrand::Rng::with_seed(seed), if four { Bits::Four } else { Bits::Eight });
+    let (weights, importance) = (noise(rng, 32), noise(rng, 32).iter().map(|x| x + 1.1).collect::<Vec<_>>());
+    let error = |scale: f32| -> f64 {
+        let miss = |w: f32| w - (w / scale).round().clamp(bits.range().0, bits.range().1) * scale;
+        weights.iter().zip(&importance).map(|(&w, &i)| f64::from(i * miss(w).powi(2))).sum()
+    };
+    let peak = weights.iter().fold(0.0f32, |peak, &w| if w.abs() > peak.abs() { w } else { peak });
+    let errors: Vec<f64> = Kernel::available().into_iter().map(|kernel| {
+        let mut scale = [0.0];
+        best_scales(kernel, bits, weights.as_chunks().0, importance.as_chunks().0, &mut scale);
+        error(scale[0])
+    }).collect();
+    prop_assert!(errors.iter().all(|found| *found <= error(peak / bits.range().0) * 1.001 && (found / errors[0] - 1.0).abs() < 1e-2));
+}
+
+#[test] fn filters_match_the_reference(seed: u64, channels in 1..90usize, activation in 0..6usize) {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let (window, activation) = (random_window(rng), ACTIVATIONS[activation]);
         let mut x = noise(rng, 2 * window.0.iter().map(|axis| axis.input).product::<usize>() * channels);

@@ -83,37 +83,62 @@ impl Scores {
         let shape = &fact(model, input).shape;
         let masked = operands::<Add>(model.node(input.node)).map(|(scores, mask)| (scores, Some(mask)));
         masked.chain([(input, None)]).find_map(|(mut scores, mask)| {
-            let mut scale = 1.0;
-            while let Some((x, factor)) = scaled(model, model.node(scores.node)) {
-                (scores, scale) = (x, scale * factor);
+            // Regrouping the heads leaves them in order, and the last `intact` axes as they are.
+            let (mut scale, mut intact) = (1.0, shape.rank());
+            let own = &fact(model, scores).shape;
+            if own.rank() != shape.rank()
+                || own.iter().zip(shape.iter()).enumerate().any(|(axis, (a, b))| a != b && (axis != key || a.is_one()))
+            {
+                return None;
             }
-            let node = model.node(scores.node);
-            let axes = product(model, node).filter(|_| fact(model, scores).shape == *shape)?;
-            let place = |slot: usize, axis: usize| axes.axis((InOut::Out(0), axis)).ok()?.inputs[slot].first().copied();
-            let k = (0..2).find(|&slot| place(slot, key).is_some() && place(1 - slot, key).is_none())?;
-            let query = (0..shape.rank()).rfind(|&axis| place(1 - k, axis).is_some() && place(k, axis).is_none())?;
-            let view = |place: &dyn Fn(usize) -> Option<usize>, row: usize, col: usize| {
-                let heads = (0..shape.rank()).filter(|&axis| axis != query && axis != key);
-                View {
-                    outer: heads.map(|axis| (shape[axis].clone(), place(axis))).collect(),
-                    row: place(row),
-                    col,
-                    split: None,
+            let node = loop {
+                let node = model.node(scores.node);
+                match (scaled(model, node), node.op_as::<AxisOp>()) {
+                    (Some((x, factor)), _) => (scores, scale) = (x, scale * factor),
+                    (_, Some(AxisOp::Reshape(at, _, to))) => {
+                        (scores, intact) = (node.inputs[0], intact.min(node.outputs[0].fact.rank() - at - to.len()));
+                    }
+                    _ => break node,
                 }
             };
+            let (axes, inner) = (product(model, node)?, &fact(model, scores).shape);
+            let inner_key = (key + inner.rank()).checked_sub(shape.rank())?;
+            let place = |slot: usize, axis: usize| axes.axis((InOut::Out(0), axis)).ok()?.inputs[slot].first().copied();
+            let k = (0..2).find(|&slot| place(slot, inner_key).is_some() && place(1 - slot, inner_key).is_none())?;
+            let inner_query =
+                (0..inner.rank()).rfind(|&axis| place(1 - k, axis).is_some() && place(k, axis).is_none())?;
+            let query = (inner_query + shape.rank())
+                .checked_sub(inner.rank())
+                .filter(|query| shape.rank() - query.min(&key) <= intact)?;
+
             let depth = reduced(axes)?;
             let len = |slot: usize| &fact(model, node.inputs[slot]).shape[depth[slot]];
-            let operand =
-                |slot: usize, row: usize| (node.inputs[slot], view(&|axis| place(slot, axis), row, depth[slot]));
-            // tract names a length anew where two symbols meet, so a mask is held only to not being broadcast.
-            let spans_keys =
-                |mask: &OutletId| fact(model, *mask).rank() == shape.rank() && !fact(model, *mask).shape[key].is_one();
-            (len(0) == len(1) && mask.as_ref().is_none_or(spans_keys)).then(|| {
-                let mask = mask.map(|mask| (mask, view(&Some, query, key)));
-                Scores { q: operand(1 - k, query), k: operand(k, key), mask, scale, query, key }
+            let operand = |slot: usize, row: usize| {
+                let outer = heads(inner, [inner_query, inner_key]).map(|axis| (inner[axis].clone(), place(slot, axis)));
+                (
+                    node.inputs[slot],
+                    View { outer: outer.collect(), row: place(slot, row), col: depth[slot], split: None },
+                )
+            };
+            let outer = heads(shape, [query, key]).map(|axis| (shape[axis].clone(), Some(axis))).collect();
+            let mask = mask.map(|mask| (mask, View { outer, row: Some(query), col: key, split: None }));
+            let spans_keys = |(mask, _): &(OutletId, View)| {
+                fact(model, *mask).rank() == shape.rank() && !fact(model, *mask).shape[key].is_one()
+            };
+            (len(0) == len(1) && mask.as_ref().is_none_or(spans_keys)).then(|| Scores {
+                q: operand(1 - k, inner_query),
+                k: operand(k, inner_key),
+                mask,
+                scale,
+                query,
+                key,
             })
         })
     }
+}
+
+fn heads(scores: &ShapeFact, query_and_key: [usize; 2]) -> impl Iterator<Item = usize> {
+    (0..scores.rank()).filter(move |axis| !query_and_key.contains(axis))
 }
 
 /// The `Where(IsNaN(p), 0, p)` that alone reads a softmax `p`.
@@ -146,7 +171,7 @@ impl<'a> Mix<'a> {
         let (axes, slot) = (product(model, node)?, node.inputs.iter().position(|input| input.node == weights.id)?);
         let (shape, summed, y) = (&weights.outputs[0].fact.shape, reduced(axes)?, &node.outputs[0].fact.shape);
         let axis = |at: usize| axes.axis((InOut::In(slot), at)).ok();
-        let heads: Vec<usize> = (0..shape.rank()).filter(|&at| at != query && at != key).collect();
+        let heads: Vec<usize> = heads(shape, [query, key]).collect();
         let depth = axes.iter_all_axes().find(|axis| axis.inputs[slot].is_empty())?;
         let outer = heads.iter().map(|&at| Some((shape[at].clone(), axis(at)?.inputs[1 - slot].first().copied())));
         let view = View {

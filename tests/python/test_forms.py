@@ -1,0 +1,165 @@
+"""What `quantize` writes is standard ONNX, and what other tools write runs here."""
+
+import numpy as np
+import pytest
+from onnx.helper import (
+    make_function,
+    make_graph,
+    make_model,
+    make_node,
+    make_opsetid,
+    make_tensor,
+    make_tensor_value_info,
+    np_dtype_to_tensor_dtype,
+)
+
+import onnx
+from onnx import TensorProto, numpy_helper
+
+
+def noise(*shape, dtype=np.float32):
+    return (np.random.default_rng(shape).standard_normal(shape) * 0.3).astype(dtype)
+
+
+def save(judge, nodes, feed, weights, opset=17, ir_version=8, functions=(), extra_inputs=(), **options):
+    inputs = [make_tensor_value_info(k, np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in feed.items()]
+    initializers = [v if isinstance(v, TensorProto) else numpy_helper.from_array(v, k) for k, v in weights.items()]
+    graph = make_graph(nodes, "g", [*inputs, *extra_inputs], [onnx.ValueInfoProto(name="y")], initializers)
+    opsets = [make_opsetid("", opset), make_opsetid("com.microsoft", 1), make_opsetid("local", 1)]
+    model = make_model(graph, opset_imports=opsets, ir_version=ir_version, functions=functions)
+    onnx.helper.set_model_props(model, {"licence": "kept"})
+    onnx.save(model, judge.folder / "model.onnx", **options)
+    return judge.folder / "model.onnx"
+
+
+def check(judge, model, feed, sites=1, flags=("--calibrate", "none"), exact=1e-4):
+    expected, output = judge.theirs(model, feed), judge.folder / "quantized.onnx"
+    for kind, tolerance in [("q8_0", 0.02), ("q4_0", 0.2)]:
+        report = judge.command("quantize", model, "--type", kind, "-o", output, *flags)
+        assert [tensor["format"] for tensor in report["tensors"]] == [kind] * sites
+        expanded = judge.theirs(output, feed, exact=True)
+        assert judge.error(expected, expanded) < tolerance
+        assert judge.error(expanded, judge.ours(output, feed, "--activations", "f32")) < exact
+        assert judge.error(judge.theirs(output, feed), judge.ours(output, feed)) < 0.03
+    assert {entry.key: entry.value for entry in onnx.load(output).metadata_props}["licence"] == "kept"
+
+
+def node(op, inputs, **attributes):
+    return [make_node(op, inputs.split(), ["y"], **attributes)]
+
+
+CASES = {
+    "ragged": (node("MatMul", "x w"), noise(2, 3, 45), {"w": noise(45, 7)}),
+    "vector": (node("MatMul", "x w"), noise(64), {"w": noise(64, 9)}),
+    "left": (node("MatMul", "w x"), noise(2, 40, 3), {"w": noise(9, 40)}),
+    "left of a vector": (node("MatMul", "w x"), noise(40), {"w": noise(9, 40)}),
+    "gemm": (node("Gemm", "x w c", transA=1, alpha=0.5, beta=2.0), noise(40, 3), {"w": noise(40, 9), "c": noise(9)}),
+    "conv": (node("Conv", "x w c", pads=[1, 0, 2, 1]), noise(2, 3, 7, 6), {"w": noise(8, 3, 3, 2), "c": noise(8)}),
+    "groups": (node("Conv", "x w", group=2, dilations=[2]), noise(2, 64, 9), {"w": noise(6, 32, 3)}),
+    "upper": (node("Conv", "x w", auto_pad="SAME_UPPER", strides=[2]), noise(1, 5, 10), {"w": noise(6, 5, 3)}),
+    "lower": (node("Conv", "x w", auto_pad="SAME_LOWER"), noise(1, 2, 4, 5, 3), {"w": noise(6, 2, 2, 2, 2)}),
+    "rows": (node("Gather", "w x"), np.array([[0, -1], [3, 3]]), {"w": noise(10, 50)}),
+    "columns": (node("Gather", "w x", axis=1), np.array([[0, -1]], np.int32), {"w": noise(64, 10)}),
+    "tied": (
+        [make_node("Gather", ["w", "x"], ["e"]), make_node("Transpose", ["w"], ["t"]), *node("MatMul", "e t")],
+        np.array([[1, 5]]),
+        {"w": noise(20, 50)},
+    ),
+    "constant node": (
+        [make_node("Constant", [], ["w"], value=numpy_helper.from_array(noise(32, 9))), *node("MatMul", "x w")],
+        noise(3, 32),
+        {},
+    ),
+    "float_data": (node("MatMul", "x w"), noise(3, 32), {"w": make_tensor("w", 1, [32, 9], noise(288).tolist())}),
+}
+
+
+@pytest.mark.parametrize("opset", [9, 11, 21])
+@pytest.mark.parametrize("case", CASES)
+def test_each_form_runs_in_onnx_runtime(judge, case, opset):
+    nodes, x, weights = CASES[case]
+    check(judge, save(judge, nodes, {"x": x}, weights, opset), {"x": x})
+
+
+@pytest.mark.parametrize("case", ["gemm", "conv"])
+def test_a_calibrated_bias_runs_in_onnx_runtime(judge, case):
+    nodes, weights = {
+        "gemm": (node("Gemm", "r w c"), {"w": noise(40, 9), "c": noise(9)}),
+        "conv": (node("Conv", "r w c"), {"w": noise(8, 40, 3), "c": noise(8)}),
+    }[case]
+    feed = {"x": noise(64, 40) if case == "gemm" else noise(2, 40, 50)}
+    model = save(judge, [make_node("Relu", ["x"], ["r"]), *nodes], feed, weights)
+    check(judge, model, feed, flags=())
+    assert "w:bias" in [tensor.name for tensor in onnx.load(judge.folder / "quantized.onnx").graph.initializer]
+
+
+def test_half_precision(judge):
+    feed = {"x": noise(3, 40, dtype=np.float16)}
+    check(judge, save(judge, node("MatMul", "x w"), feed, {"w": noise(40, 9, dtype=np.float16)}), feed, exact=1e-3)
+
+
+@pytest.mark.parametrize("condition", [True, False])
+def test_weights_inside_if(judge, condition):
+    def branch(name, weight, initializers):
+        output = make_tensor_value_info(name, 1, [3, 9])
+        return make_graph([make_node("MatMul", ["x", weight], [name])], name, [], [output], initializers)
+
+    inner = [numpy_helper.from_array(noise(1, 32, 9)[0], "inner")]
+    nodes = node("If", "c", then_branch=branch("a", "outer", []), else_branch=branch("b", "inner", inner))
+    feed = {"x": noise(3, 32), "c": np.array(condition)}
+    check(judge, save(judge, nodes, feed, {"outer": noise(32, 9)}), feed, sites=2)
+
+
+def test_weights_passed_to_a_function(judge):
+    body = [make_node("MatMul", ["a", "b"], ["p"]), make_node("LeakyRelu", ["p"], ["r"])]
+    body[1].attribute.append(onnx.AttributeProto(name="alpha", ref_attr_name="slope", type=1))
+    function = make_function("local", "Layer", ["a", "b"], ["r"], body, [make_opsetid("", 17)], ["slope"])
+    feed, nodes = {"x": noise(3, 32)}, node("Layer", "x w", domain="local", slope=0.4)
+    check(judge, save(judge, nodes, feed, {"w": noise(32, 9)}, functions=[function]), feed)
+
+
+def test_initializers_listed_as_inputs(judge):
+    feed, listed = {"x": noise(3, 32)}, [make_tensor_value_info("w", 1, [32, 9])]
+    check(judge, save(judge, node("MatMul", "x w"), feed, {"w": noise(32, 9)}, 8, 3, extra_inputs=listed), feed)
+
+    model = save(judge, node("MatMul", "x w"), feed, {"w": noise(32, 9)}, extra_inputs=listed)
+    assert "override" in judge.command("quantize", model, "--type", "q4_0")["tensors"][0]["reason"]
+    feed["w"] = np.ones((32, 9), np.float32)
+    assert judge.error(judge.theirs(model, feed), judge.theirs(judge.folder / "model.q4.onnx", feed)) == 0
+
+
+def test_external_data_behind_a_link(judge, tmp_path_factory):
+    feed, weights = {"x": noise(3, 64)}, {"w": noise(64, 9)}
+    model = save(judge, node("MatMul", "x w"), feed, weights, save_as_external_data=True, location="data")
+    expected = judge.theirs(model, feed)
+    (judge.folder / "data").symlink_to((judge.folder / "data").rename(tmp_path_factory.mktemp("blobs") / "blob"))
+    judge.command("quantize", model, "--type", "q8_0")
+    assert judge.error(expected, judge.theirs(judge.folder / "model.q8.onnx", feed)) < 0.02
+
+
+def test_npz_as_numpy_users_save_it(judge):
+    x = noise(3, 32)
+    model = save(judge, node("MatMul", "x w"), {"x": x}, {"w": noise(32, 9)})
+    expected = judge.ours(model, {"x": x})["y"]
+    np.savez_compressed(judge.folder / "odd.npz", np.asfortranarray(x.astype(">f8")), note=np.array(["extra"]))
+    judge.command("run", model, "--input", judge.folder / "odd.npz", "--output", judge.folder / "odd-out.npz")
+    assert np.array_equal(np.load(judge.folder / "odd-out.npz")["y"], expected)
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize("block", [16, 32, 128, 256])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_other_tools_blocks(judge, bits, block, zero_points):
+    rng, k, n = np.random.default_rng(0), 300, 21
+    blocks = -(-k // block)
+    weights = {"b": rng.integers(0, 256, (n, blocks, block * bits // 8), np.uint8), "s": noise(n, blocks) / 2**bits}
+    if zero_points:
+        weights["z"] = rng.integers(0, 256, (n, -(-blocks * bits // 8)), np.uint8)
+    nodes = node(
+        "MatMulNBits", " ".join(["x", *weights]), domain="com.microsoft", K=k, N=n, bits=bits, block_size=block
+    )
+    feed = {"x": noise(9, k)}
+    model = save(judge, nodes, feed, weights)
+    expected = judge.theirs(model, feed)
+    assert judge.error(expected, judge.ours(model, feed, "--activations", "f32")) < 1e-4
+    assert judge.error(expected, judge.ours(model, feed)) < 0.02
