@@ -13,8 +13,8 @@ use crate::{BLOCK, Bits, GROUP};
 /// Weights of each row that are decoded at a time: 24 KiB on AVX-512.
 const STRETCH: usize = 768;
 
-/// How far ahead a streaming tile prefetches, in bytes.
-const LOOKAHEAD: usize = 2048;
+/// How far ahead a streaming tile prefetches, in bytes: four pages.
+const LOOKAHEAD: usize = 16 << 10;
 
 pub struct IntegerPanel<'a> {
     pub job: PanelJob<'a>,
@@ -97,6 +97,14 @@ impl IntegerPanel<'_> {
     }
 }
 
+/// Reorders the cache lines of each run of four pages, so that going through them in turn reads the
+/// four pages side by side. That draws a tenth more from memory than one stream does.
+#[inline(always)]
+fn interleave(address: usize) -> usize {
+    let line = address % LOOKAHEAD / 64;
+    address - address % LOOKAHEAD + line % 4 * (LOOKAHEAD / 4) + line / 4 * 64
+}
+
 /// At each step, `lines` cache lines are fetched, `stride` bytes further on than the last time.
 #[derive(Clone, Copy)]
 struct Prefetch {
@@ -135,7 +143,8 @@ impl<W: Steps> Tile<W> {
             }
             for step in 0..self.steps {
                 for line in 0..self.ahead.lines {
-                    prefetch(self.ahead.from.wrapping_add(step * self.ahead.stride + line * 64));
+                    let ahead = self.ahead.from.wrapping_add(step * self.ahead.stride + line * 64);
+                    prefetch(if W::STREAMED { ahead.map_addr(interleave) } else { ahead });
                 }
                 let (weights, x) = (self.weights.skip(step), self.x.add(step * S::ROWS * record));
                 let mut sums = [[s.isplat(0); 2]; R];

@@ -6,6 +6,8 @@ use crate::{BLOCK, GROUP, Packed};
 
 /// A position in a panel's steps.
 pub trait Steps: Copy {
+    /// Whether the steps come from memory rather than from cache.
+    const STREAMED: bool;
     fn skip(self, steps: usize) -> Self;
 
     /// The scales of this step, for both halves of the panel.
@@ -45,6 +47,7 @@ impl<const BITS: usize, const SPAN: usize> Stream<BITS, SPAN> {
 }
 
 impl<const BITS: usize, const SPAN: usize> Steps for Stream<BITS, SPAN> {
+    const STREAMED: bool = true;
     #[inline(always)]
     fn skip(self, steps: usize) -> Self {
         Stream { start: self.start.wrapping_add(steps * self.step_bytes), ..self }
@@ -127,6 +130,7 @@ impl<const SPAN: usize> Decoded<SPAN> {
 }
 
 impl<const SPAN: usize> Steps for Decoded<SPAN> {
+    const STREAMED: bool = false;
     #[inline(always)]
     fn skip(self, steps: usize) -> Self {
         Decoded { start: self.start.wrapping_add(steps * self.step_bytes), ..self }
