@@ -9,10 +9,12 @@ use crate::interface::Role;
 use crate::passes::{self, Replacement};
 use crate::progress::Progress;
 use crate::samples::{Generator, Kind, Origin, Sample, Samples, Source};
+use std::collections::HashSet;
+use std::hash::BuildHasher;
 use tract_core::internal::*;
 
 /// How like real inputs some samples are.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Likeness {
     /// Real inputs, or a language model's own text.
     Close,
@@ -125,11 +127,13 @@ pub fn draw(
     };
     progress.stage("reading samples", 100);
     let (mut fit, mut check) = (Basket::new(rig, REAL, false), Basket::new(rig, CHECK, true));
-    let mut count = 0;
+    let (mut count, mut seen) = (0, HashSet::new());
     'reading: for sample in real {
         for sample in sample?.split(&rig.interface, 256)? {
             // A repeat teaches nothing, and would let the held-out samples be the fitted ones.
-            if fit.samples.iter().chain(&check.samples).any(|known| known.inputs == sample.inputs) {
+            if !seen
+                .insert(seen.hasher().hash_one(sample.inputs.iter().map(|input| &**input).collect::<Vec<&Tensor>>()))
+            {
                 continue;
             }
             let before = percent(fit.filled());

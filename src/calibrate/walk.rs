@@ -26,6 +26,8 @@ pub struct Target<'a> {
     pub plain: &'a Encoded,
     /// The site's share of the damage that the finished model is expected to have, if that is known.
     pub damage_share: Option<f64>,
+    /// A site with several users takes no bias or drift correction from one of them.
+    pub shared: bool,
 }
 
 /// How far to believe what the samples show.
@@ -70,13 +72,10 @@ pub fn walk(
     progress: &dyn Progress,
 ) -> TractResult<Vec<Option<Encoded>>> {
     let model = &rig.model;
-    let mut users = vec![0; targets.len()];
-    model.nodes().iter().flat_map(|node| weights(&*node.op)).for_each(|weight| users[weight.site] += 1);
     let passes = samples.iter().map(|sample| [(); 2].map(|()| rig.start(sample))).collect();
     let mut walk = Walk {
         rig,
         targets,
-        users,
         passes,
         caution: Caution::towards(likeness, rig.focus.is_some()),
         encoded: targets.iter().map(|t| t.as_ref().map(|t| t.plain.clone())).collect(),
@@ -119,8 +118,7 @@ pub fn walk(
 struct Walk<'a> {
     rig: &'a Rig,
     targets: &'a [Option<Target<'a>>],
-    /// By site, the number of times that it is used.
-    users: Vec<usize>,
+
     /// For each sample, the float graph and the quantized one.
     passes: Vec<[Pass; 2]>,
     caution: Caution,
@@ -153,8 +151,7 @@ impl Walk<'_> {
             .enumerate()
             .flat_map(|(sample, rows)| rows.iter().map(move |&row| focus(sample, row)))
             .collect();
-        // A site with several users gets no bias or drift of one of them.
-        let alone = |site: usize| self.users[site] == 1;
+        let alone = |site: usize| self.targets[site].as_ref().is_some_and(|target| !target.shared);
         let centred = op.projections().any(|p| p.bias.is_some()) && fresh.iter().all(|&site| alone(site));
         let mut fitters = Vec::new();
         for group in 0..op.groups() {

@@ -1,6 +1,7 @@
 //! Finding the sites of an ONNX graph and its subgraphs.
 
 use super::constant::{Constant, Data, Scope, is_row_major};
+use super::document::{Document, Form, Use};
 use super::proto::{Graph, Node};
 use super::recognize::{self, Blocks};
 use super::tensor::float_type;
@@ -9,41 +10,6 @@ use crate::site::{Reason, Site, Sites};
 use std::collections::HashSet;
 use tract_core::internal::*;
 use tract_quant_kernels::Precision;
-
-/// A file with its sites found.
-pub struct Document {
-    pub file: File,
-    pub sites: Vec<Site>,
-    /// By the position of the node, counting through subgraphs before the node that holds them.
-    pub(super) uses: HashMap<usize, Use>,
-}
-
-/// How one node uses a site.
-#[derive(Clone)]
-pub struct Use {
-    pub site: usize,
-    pub form: Form,
-    /// The node's input that is the weight.
-    pub input: usize,
-    /// The element type that the node computes in.
-    pub data_type: i32,
-    /// The stored tensor behind the weight.
-    pub source: String,
-}
-
-#[derive(Clone)]
-pub enum Form {
-    MatMul,
-    Gemm,
-    /// With the shape of its window.
-    Conv(Vec<usize>),
-    Gather {
-        columns: bool,
-    },
-    MatMulNBits,
-    /// With the length of the rows that it gives, which may include padding.
-    GatherBlockQuantized(usize),
-}
 
 impl Document {
     pub fn new(file: File) -> TractResult<Document> {

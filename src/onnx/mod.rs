@@ -2,6 +2,7 @@
 
 mod builder;
 mod constant;
+mod document;
 mod file;
 mod find;
 mod forms;
@@ -15,8 +16,8 @@ mod tensor;
 mod tract_ops;
 mod write;
 
+pub use document::Document;
 pub use file::File;
-pub use find::Document;
 pub use forms::{Stored, precision_name};
 pub use tensor::Signature;
 pub use write::Layout;

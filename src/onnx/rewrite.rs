@@ -4,7 +4,7 @@
 
 use super::Document;
 use super::builder::{Builder, fresh_prefix};
-use super::find::{Form, Use};
+use super::document::{Form, Use};
 use super::order::reads;
 use super::proto::{Graph, Node};
 use super::tensor::FLOAT;

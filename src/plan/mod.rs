@@ -12,7 +12,9 @@ pub use options::{Calibration, Options};
 pub use refine::Checked;
 
 use crate::encode::Encoded;
+use crate::evaluate::worst_error;
 use crate::format::Format;
+use crate::graph::guard;
 use crate::progress::Progress;
 use crate::site::{Reason, Site};
 use tract_core::internal::*;
@@ -62,8 +64,12 @@ pub fn plan(subject: &Subject, options: &Options, progress: &dyn Progress) -> Tr
         return Plan::unchecked(subject, options, choices, "Nothing was checked, as no model was run.".into());
     }
     let problem = match refine::Refiner::new(subject, options, &choices, progress)? {
-        Ok(refiner) => return refiner.refine(choices),
         Err(problem) => problem,
+        Ok(refiner) => match guard(|| refiner.refine(choices.clone())) {
+            Ok(plan) => return check_error(options, plan),
+            Err(problem) if options.calibration == Calibration::Generated => problem,
+            Err(problem) => return Err(problem),
+        },
     };
     let mut note = format!("Nothing was checked, as the model cannot be measured: {problem:#}.");
     if choices.iter().any(|choice| choice.free) {
@@ -74,6 +80,17 @@ pub fn plan(subject: &Subject, options: &Options, progress: &dyn Progress) -> Tr
     }
     check_size(subject, options, &choices).with_context(|| note.clone())?;
     Plan::unchecked(subject, options, choices, note)
+}
+
+fn check_error(options: &Options, plan: Plan) -> TractResult<Plan> {
+    if let Some((budget, checked)) = options.max_error.zip(plan.checked.as_ref()) {
+        let error = worst_error(&checked.outputs);
+        ensure!(
+            error <= budget,
+            "an error of {budget} cannot be met with these options; the least that can is {error:.3e}"
+        );
+    }
+    Ok(plan)
 }
 
 fn check_size(subject: &Subject, options: &Options, choices: &[Choice]) -> TractResult<()> {

@@ -18,6 +18,8 @@ use tract_quant_kernels::Precision;
 /// The errors above which the default goes on raising sites to Q8_0.
 const CEILING_RELATIVE: f64 = 0.25;
 const CEILING_KL: f64 = 0.15;
+/// A classifier is unsure of pictures of nothing, and diverges about twice as far on them as on real ones.
+const CEILING_KL_DISTANT: f64 = 0.3;
 
 /// After this many rounds, every site that can be raised is.
 const ROUNDS: usize = 4;
@@ -144,10 +146,8 @@ impl<'a> Refiner<'a> {
         }
 
         let (Attempt { encoded, outputs, calibrated }, mut notes) = (attempt, vec![]);
-        let (error, over) = (worst_error(&outputs), self.excess(&outputs) > 1.0);
-        if let Some(budget) = options.max_error {
-            ensure!(!over, "an error of {budget} cannot be met with these options; the least that can is {error:.3e}");
-        } else if over {
+        if self.excess(&outputs) > 1.0 {
+            let error = worst_error(&outputs);
             notes.push(format!(
                 "The error of {error:.3} is high. Check the model on your own task before you rely on it."
             ));
@@ -196,7 +196,13 @@ impl<'a> Refiner<'a> {
     /// How many times the allowed damage the worst output has.
     fn excess(&self, outputs: &[OutputError]) -> f64 {
         let excess = |output: &OutputError| match output.kl {
-            Some(kl) => kl / self.options.max_error.unwrap_or(CEILING_KL),
+            Some(kl) => {
+                kl / self.options.max_error.unwrap_or(if self.likeness == Likeness::Distant {
+                    CEILING_KL_DISTANT
+                } else {
+                    CEILING_KL
+                })
+            }
             None => (output.relative_error / self.options.max_error.unwrap_or(CEILING_RELATIVE)).powi(2),
         };
         outputs.iter().map(excess).fold(0.0, f64::max)
@@ -206,7 +212,11 @@ impl<'a> Refiner<'a> {
     fn attempt(&self, choices: &[Choice], ladder: Option<&Ladder>) -> TractResult<Attempt> {
         let target = |(site, choice): (usize, &Choice)| {
             let damage_share = ladder.map(|ladder| ladder.damage(site, choice.format) / ladder.total(choices));
-            Some(Target { plain: self.plain.get(site, choice.format)?, damage_share })
+            Some(Target {
+                plain: self.plain.get(site, choice.format)?,
+                damage_share,
+                shared: self.subject.sites[site].users.len() > 1,
+            })
         };
         let targets: Vec<Option<Target>> = choices.iter().enumerate().map(target).collect();
         let candidates = [walk(&self.rig, &self.fit, self.likeness, &targets, self.progress)?, self.plain.all(choices)];
