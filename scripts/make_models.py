@@ -188,7 +188,7 @@ def build(folder: Path, model: Model) -> None:
         shutil.copy(folder / model.file, folder / "model.onnx")
     for name, feed in model.inputs(model.repo, ort.InferenceSession(folder / "model.onnx")):
         (folder / name).parent.mkdir(exist_ok=True)
-        np.savez(folder / f"{name}.npz", **feed)
+        np.savez(folder / f"{name}.npz", allow_pickle=False, **feed)
     (folder / "complete").touch()
 
 
