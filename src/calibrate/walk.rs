@@ -167,9 +167,7 @@ impl Walk<'_> {
             let residual = if branch.residual { residuals.next() } else { None };
             let residual = residual
                 .filter(|_| branch.gate.is_none() && branch.main.activation == Default::default() && op.groups() == 1);
-            for projection in
-                std::iter::once(&branch.main).chain(&branch.gate).filter(|p| fresh.contains(&p.weight.site))
-            {
+            for projection in branch.projections().filter(|p| fresh.contains(&p.weight.site)) {
                 let (site, rows) = (projection.weight.site, projection.weight.rows());
                 let (Some(matrix), Some(target)) = (projection.weight.as_float(), &self.targets[site]) else {
                     continue;
@@ -213,7 +211,7 @@ impl Walk<'_> {
     }
 }
 
-/// For each sample, the rows to use, so that there are about `limit` in all. Those in focus are kept.
+/// For each sample, the rows to use, so that there are about `limit` in all. Those in focus are favoured.
 fn pick_rows(counts: &[usize], limit: usize, focus: &dyn Fn(usize, usize) -> f32) -> Vec<Vec<usize>> {
     let (share, mut rng) = (limit as f32 / counts.iter().sum::<usize>() as f32, fastrand::Rng::with_seed(7));
     counts

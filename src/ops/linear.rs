@@ -53,6 +53,12 @@ impl Projection {
     }
 }
 
+impl Branch {
+    pub fn projections(&self) -> impl Iterator<Item = &Projection> {
+        std::iter::once(&self.main).chain(&self.gate)
+    }
+}
+
 impl Linear {
     pub fn new(weight: Arc<Weight>, geometry: Option<PoolSpec>) -> Linear {
         let main = Projection { weight, bias: None, activation: Activation::Identity };
@@ -61,7 +67,7 @@ impl Linear {
     }
 
     pub fn projections(&self) -> impl Iterator<Item = &Projection> {
-        self.branches.iter().flat_map(|branch| std::iter::once(&branch.main).chain(&branch.gate))
+        self.branches.iter().flat_map(Branch::projections)
     }
 
     pub fn projections_mut(&mut self) -> impl Iterator<Item = &mut Projection> {
