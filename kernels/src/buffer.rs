@@ -1,6 +1,5 @@
-//! Aligned memory for packed weights and for scratch.
+//! Aligned scratch, and slices that threads write side by side.
 
-use memmap2::MmapMut;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -35,42 +34,6 @@ impl Scratch {
     pub fn get<T: Plain>(&self) -> &[T] {
         // SAFETY: as in `take`.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() * 64 / size_of::<T>()) }
-    }
-}
-
-/// The zeroed, aligned bytes of a packed matrix.
-pub enum Storage {
-    Heap(Scratch, usize),
-    Mapped(MmapMut),
-}
-
-impl Storage {
-    pub fn zeroed(len: usize) -> Storage {
-        // Streaming through huge pages saves TLB misses, and packing into them saves page faults.
-        if len >= 2 << 20
-            && let Ok(map) = MmapMut::map_anon(len)
-        {
-            #[cfg(target_os = "linux")]
-            let _ = map.advise(memmap2::Advice::HugePage);
-            return Storage::Mapped(map);
-        }
-        let mut heap = Scratch::default();
-        heap.take::<u8>(len);
-        Storage::Heap(heap, len)
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        match self {
-            Storage::Heap(heap, len) => &heap.get()[..*len],
-            Storage::Mapped(map) => map,
-        }
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        match self {
-            Storage::Heap(heap, len) => heap.take(*len),
-            Storage::Mapped(map) => map,
-        }
     }
 }
 

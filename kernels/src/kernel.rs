@@ -59,6 +59,16 @@ kernels! {
     AvxVnni(simd::avx2::AvxVnni) = "avx-vnni",
     #[cfg(target_arch = "x86_64")]
     Avx2(simd::avx2::Avx2) = "avx2",
+    #[cfg(target_arch = "aarch64")]
+    I8mm(simd::neon::I8mm) = "neon-i8mm",
+    #[cfg(target_arch = "aarch64")]
+    Dot(simd::neon::Dot) = "neon-dot",
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::neon::Plain) = "neon",
+    #[cfg(all(target_arch = "wasm32", target_feature = "simd128", target_feature = "relaxed-simd"))]
+    Relaxed(simd::wasm::Wasm) = "wasm-relaxed",
+    #[cfg(all(target_arch = "wasm32", target_feature = "simd128", not(target_feature = "relaxed-simd")))]
+    Wasm(simd::wasm::Wasm) = "wasm-simd",
     Portable(simd::portable::Portable) = "portable",
 }
 

@@ -19,13 +19,14 @@ mod product;
 pub mod rows;
 mod search;
 mod simd;
+mod storage;
 mod team;
 mod tile;
 mod window;
 
 pub use kernel::Kernel;
 pub use math::Activation;
-pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, Precision, QuantizedMatrix, Scales};
+pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, HALF_BLOCK, Precision, QuantizedMatrix, Scales};
 pub use pack::Packed;
 pub use product::{Affine, Input, Product, multiply};
 pub use search::best_scales;

@@ -1,8 +1,8 @@
 //! Measurements of what one core can do, to hold a kernel's speed against.
 
 use crate::Kernel;
-use crate::buffer::Storage;
 use crate::simd::{Job, Simd, prefetch};
+use crate::storage::Storage;
 use std::hint::black_box;
 use std::time::Instant;
 
@@ -45,7 +45,7 @@ impl Job for Multiply {
             for sum in &mut sums {
                 // Where the product and the sum are two instructions, the sum is also an operand, or
                 // the product would be computed once.
-                *sum = s.accumulate::<true>(*sum, if S::SATURATES { *sum } else { x }, x);
+                *sum = s.short_dot(*sum, if S::SATURATES { *sum } else { x }, x);
             }
         }
         black_box(sums);

@@ -5,8 +5,11 @@ use half::{bf16, f16};
 use std::fmt;
 use std::ops::Range;
 
-/// Values in a Q4_0 or Q8_0 block, and in the finest step of a kernel.
+/// Values in a Q4_0 or Q8_0 block.
 pub const BLOCK: usize = 32;
+
+/// Values in the finest step of a kernel, which only other tools' blocks need.
+pub const HALF_BLOCK: usize = 16;
 /// Values that share an activation scale under [`Precision::Per128`].
 pub const GROUP: usize = 128;
 
@@ -75,7 +78,7 @@ pub struct QuantizedMatrix {
     pub rows: usize,
     pub cols: usize,
     pub bits: Bits,
-    /// Weights that share a scale. Packing needs a multiple of [`BLOCK`].
+    /// Weights that share a scale. Packing needs a multiple of [`HALF_BLOCK`].
     pub block: usize,
     /// Row after row, each padded to whole blocks, in the order of [`Bits::code`].
     pub codes: Bytes,

@@ -10,12 +10,12 @@
 //! codes    lines of P x [u8; 4]
 //! ```
 //!
-//! A step covers one block, or four if folded. An 8-bit line holds 4 consecutive weights of each
+//! A step covers 16 or 32 weights, or 128 if folded. An 8-bit line holds 4 consecutive weights of each
 //! row. A 4-bit line holds 8: the first 4 in the low nibbles, the next 4 in the high ones.
 //! A float panel is one line of `P x f32` for each column.
 
-use crate::buffer::Storage;
-use crate::{BLOCK, Bits, FloatMatrix, GROUP, Kernel, Precision, QuantizedMatrix, Scales};
+use crate::storage::Storage;
+use crate::{BLOCK, Bits, FloatMatrix, GROUP, HALF_BLOCK, Kernel, Precision, QuantizedMatrix, Scales};
 use half::f16;
 use std::fmt;
 use std::ops::Range;
@@ -37,49 +37,53 @@ pub struct Packed {
 pub(crate) struct Layout {
     pub bits: Bits,
     pub half_scales: bool,
-    pub folded: bool,
+    /// Weights of each row in a step.
+    pub span: usize,
 }
 
 impl Layout {
-    /// Weights of each row in a step.
-    pub fn span(self) -> usize {
-        if self.folded { GROUP } else { BLOCK }
-    }
-
     /// Bytes for each lane before a step's codes.
     pub fn header(self) -> usize {
         (if self.half_scales { 2 } else { 4 }) + if self.has_factors() { 4 } else { 0 }
     }
 
     pub fn has_factors(self) -> bool {
-        self.folded && self.bits == Bits::Four
+        self.span == GROUP && self.bits == Bits::Four
     }
 
     /// Bytes for each lane in a step.
     pub fn step_bytes(self) -> usize {
-        self.header() + self.bits.bytes(self.span())
+        self.header() + self.bits.bytes(self.span)
     }
 }
 
 impl Packed {
     /// Packs `rows` of a quantized matrix, for activations rounded as `activations` says.
     pub fn quantized(kernel: Kernel, matrix: &QuantizedMatrix, rows: Range<usize>, activations: Precision) -> Packed {
-        assert!(matrix.block.is_multiple_of(BLOCK) && matrix.cols > 0 && rows.end <= matrix.rows);
-        let coarse = activations == Precision::Per128 && kernel.folds();
+        assert!(matrix.block.is_multiple_of(HALF_BLOCK) && matrix.cols > 0 && rows.end <= matrix.rows);
+        let whole = matrix.block.is_multiple_of(BLOCK);
+        let coarse = whole && activations == Precision::Per128 && kernel.folds();
         let folds = if coarse { fold_scales(matrix, rows.clone()) } else { None };
         let folded = folds.is_some();
         let half_scales = !folded && matches!(matrix.scales, Scales::F16(_));
-        let layout = Layout { bits: matrix.bits, half_scales, folded };
+        let span = if folded {
+            GROUP
+        } else if whole {
+            BLOCK
+        } else {
+            HALF_BLOCK
+        };
+        let layout = Layout { bits: matrix.bits, half_scales, span };
 
-        let (lanes, steps) = (kernel.panel(), matrix.cols.div_ceil(layout.span()));
+        let (lanes, steps) = (kernel.panel(), matrix.cols.div_ceil(layout.span));
         let (panels, step_bytes) = (rows.len().div_ceil(lanes), lanes * layout.step_bytes());
         let mut storage = Storage::zeroed(panels * steps * step_bytes);
         let mut zero_terms = matrix.zero_points.as_ref().map(|_| vec![0.0; panels * steps * lanes]);
-        let blocks: Vec<usize> = (0..steps).map(|step| step * layout.span() / matrix.block).collect();
+        let blocks: Vec<usize> = (0..steps).map(|step| step * layout.span / matrix.block).collect();
         for (index, row) in rows.clone().enumerate() {
             let (panel, lane) = (index / lanes, index % lanes);
             let records = storage.bytes_mut()[panel * steps * step_bytes..].chunks_mut(step_bytes);
-            let codes = matrix.row_codes(row).chunks(matrix.bits.bytes(layout.span()));
+            let codes = matrix.row_codes(row).chunks(matrix.bits.bytes(layout.span));
             let first_block = row * matrix.blocks_per_row();
             for (step, ((record, codes), block)) in records.zip(codes).zip(&blocks).enumerate() {
                 let (header, lines) = record.split_at_mut(lanes * layout.header());
@@ -140,12 +144,17 @@ impl Packed {
         self.activations
     }
 
+    /// The values that share a scale in a product's activations, if it rounds them.
+    pub(crate) fn span(&self) -> Option<usize> {
+        self.layout.filter(|_| self.activations != Precision::Float).map(|layout| layout.span)
+    }
+
     pub fn byte_len(&self) -> usize {
         self.storage.bytes().len()
     }
 
     pub(crate) fn panel(&self, index: usize) -> &[u8] {
-        let lane_bytes = self.layout.map_or(4 * self.cols, |l| self.cols.div_ceil(l.span()) * l.step_bytes());
+        let lane_bytes = self.layout.map_or(4 * self.cols, |l| self.cols.div_ceil(l.span) * l.step_bytes());
         let len = lane_bytes * self.kernel.panel();
         &self.storage.bytes()[index * len..][..len]
     }
@@ -158,9 +167,9 @@ impl Packed {
             let lines = panel.as_chunks().0.chunks(lanes);
             return out.iter_mut().zip(lines).for_each(|(out, line)| *out = f32::from_ne_bytes(line[lane]));
         };
-        let steps = self.cols.div_ceil(layout.span());
+        let steps = self.cols.div_ceil(layout.span);
         let records = panel.chunks(lanes * layout.step_bytes());
-        for (step, (record, out)) in records.zip(out.chunks_mut(layout.span())).enumerate() {
+        for (step, (record, out)) in records.zip(out.chunks_mut(layout.span)).enumerate() {
             let (header, lines) = record.split_at(lanes * layout.header());
             let scale = match layout.half_scales {
                 true => f16::from_le_bytes(header.as_chunks().0[lane]).to_f32(),

@@ -19,6 +19,16 @@ impl Norm<'_> {
         let width = self.scale.len();
         team.rows(out, width, 24, &|first, out| kernel.run(NormRows { norm: self, x: &x[first * width..], out }));
     }
+
+    #[inline(always)]
+    pub(crate) fn row<S: Simd>(&self, s: S, x: &[f32], out: &mut [f32]) {
+        let mean = if self.centred { moment::<S, false>(s, x, 0.0) } else { 0.0 };
+        let inverse = s.splat((moment::<S, true>(s, x, mean) + self.epsilon).sqrt().recip());
+        for at in (0..x.len()).step_by(S::LANES) {
+            let unit = (s.read(x, at) - s.splat(mean)) * inverse;
+            s.write(out, at, s.mul_add(unit, s.read(self.scale, at), s.read(self.bias, at)));
+        }
+    }
 }
 
 struct NormRows<'a> {
@@ -32,15 +42,9 @@ impl Job for NormRows<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Norm { centred, epsilon, scale, bias } = *self.norm;
-        let width = scale.len();
+        let width = self.norm.scale.len();
         for (x, out) in self.x.chunks_exact(width).zip(self.out.chunks_exact_mut(width)) {
-            let mean = if centred { moment::<S, false>(s, x, 0.0) } else { 0.0 };
-            let inverse = s.splat((moment::<S, true>(s, x, mean) + epsilon).sqrt().recip());
-            for at in (0..width).step_by(S::LANES) {
-                let unit = (s.read(x, at) - s.splat(mean)) * inverse;
-                s.write(out, at, s.mul_add(unit, s.read(scale, at), s.read(bias, at)));
-            }
+            self.norm.row(s, x, out);
         }
     }
 }
@@ -71,6 +75,18 @@ pub fn rotate(x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
         out1[i] = x1[i] * cos1[i] - x2[i] * sin1[i];
         out2[i] = x2[i] * cos2[i] + x1[i] * sin2[i];
     }
+}
+
+/// Fills each row of `out` with that row of `first`, and then that row of `second`.
+pub fn concatenate(team: &Team, rows: usize, first: &[f32], second: &[f32], out: &mut [f32]) {
+    assert!(out.len() == first.len() + second.len());
+    let [a, b] = [first, second].map(|part| part.len() / rows.max(1));
+    team.rows(out, a + b, 32, &|start, out| {
+        for (row, out) in (start..).zip(out.chunks_exact_mut(a + b)) {
+            out[..a].copy_from_slice(&first[row * a..][..a]);
+            out[a..].copy_from_slice(&second[row * b..][..b]);
+        }
+    });
 }
 
 /// The KL divergence of `softmax(other)` from `softmax(reference)`, in nats.

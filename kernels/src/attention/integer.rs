@@ -27,7 +27,7 @@ const fn limit<S: Simd>() -> f32 {
 
 /// The middle of the unsigned codes.
 const fn middle<S: Simd>() -> i32 {
-    if S::SATURATES { 64 } else { 128 }
+    if S::SIGNED { 64 } else { 128 }
 }
 
 /// The largest unsigned code.
@@ -198,12 +198,8 @@ fn tile<S: Simd>(s: S, x: Strided<u8>, panel: &[u8], seed: [S::I; 2]) -> [[S::I;
                         let x = rows.add((part * ROWS / 2 + row) * x.stride + 8 * pair);
                         let (x0, x1) = (s.broadcast(x), s.broadcast(x.add(4)));
                         for half in 0..2 {
-                            let short = s.accumulate::<true>(
-                                s.accumulate::<true>(s.isplat(0), x0, codes[half]),
-                                x1,
-                                codes[2 + half],
-                            );
-                            sums[half] = s.iadd(sums[half], s.finish::<true>(short));
+                            let short = s.short_dot(s.short_dot(s.isplat(0), x0, codes[half]), x1, codes[2 + half]);
+                            sums[half] = s.iadd(sums[half], s.widen(short));
                         }
                     }
                 }

@@ -1,11 +1,19 @@
 //! Rows of activations in the form that a product reads: rounded to int8, or gathered as floats.
 
 use super::Input;
-use crate::BLOCK;
 use crate::buffer::Scratch;
 use crate::simd::{Job, Simd};
 use crate::tile::Strided;
+use crate::{BLOCK, GROUP, HALF_BLOCK};
 use std::ops::Range;
+
+/// The numbers of values that may share a scale.
+pub const SPANS: [usize; 3] = [HALF_BLOCK, BLOCK, GROUP];
+
+/// The place of `span` in [`SPANS`].
+pub fn form(span: usize) -> usize {
+    SPANS.partition_point(|&known| known < span)
+}
 
 /// Bytes after a step's codes: three floats. They are its scale, and -8 and -128 times the sum of its
 /// rounded values, which take the zero point out of a product with nibbles and with bytes.
@@ -87,7 +95,8 @@ impl Job for Quantize<'_> {
     fn run<S: Simd>(self, s: S) {
         match self.tiling.span {
             BLOCK => self.batches::<S, BLOCK>(s),
-            _ => self.batches::<S, { crate::GROUP }>(s),
+            HALF_BLOCK => self.batches::<S, HALF_BLOCK>(s),
+            _ => self.batches::<S, GROUP>(s),
         }
     }
 }
@@ -104,15 +113,20 @@ impl Quantize<'_> {
             .scales
             .take(2 * (batch * steps).next_multiple_of(S::LANES))
             .split_at_mut((batch * steps).next_multiple_of(S::LANES));
+        if input.cols() < width {
+            // The padding of each row stays zero from batch to batch.
+            gather.rows.take(batch * width).fill(0.0f32);
+        }
         for first in rows.clone().step_by(batch) {
             let count = batch.min(rows.end - first);
-            let x = if input.window.is_pointwise() && input.cols() == width {
-                Strided { values: input.values, stride: input.channels }.skip(first, input.used.start)
+            let x = if let Some(x) = input.in_place(first)
+                && input.cols() == width
+            {
+                x
             } else {
                 let values = gather.rows.take(count * width);
-                values.fill(0.0);
                 for (row, out) in (first..).zip(values.chunks_exact_mut(width)) {
-                    input.gather(row, &mut gather.sources, out);
+                    input.fetch(s, row, &mut gather.sources, out);
                 }
                 Strided { values, stride: width }
             };
@@ -159,7 +173,8 @@ impl Job for Assemble<'_> {
     fn run<S: Simd>(self, _: S) {
         match self.tiling.span {
             BLOCK => self.copy::<{ BLOCK + TRAILER }>(),
-            _ => self.copy::<{ crate::GROUP + TRAILER }>(),
+            HALF_BLOCK => self.copy::<{ HALF_BLOCK + TRAILER }>(),
+            _ => self.copy::<{ GROUP + TRAILER }>(),
         }
     }
 }

@@ -41,32 +41,23 @@ impl Job for Epilogue<'_> {
         let floor = s.splat(if product.rectify { 0.0 } else { f32::NEG_INFINITY });
         for (row, sums) in rows.zip(sums.as_chunks::<WIDTH>().0) {
             let start = row * product.out_stride + product.out_offset;
-            let place = start + cols.start..start + cols.end;
-            let residual = product.residual.map(|residual| &residual[place.clone()]);
             // SAFETY: the caller holds this part alone.
-            let out = unsafe { out.part(place) };
-            match (<&mut [f32; WIDTH]>::try_from(&mut *out), residual.and_then(<[f32]>::as_array::<WIDTH>)) {
-                // The same call, but here the compiler knows the lengths.
-                (Ok(out), whole) => store(s, sums, &bias, whole.map(|whole| &whole[..]), floor, out),
-                _ => store(s, sums, &bias, residual, floor, out),
+            let out = unsafe { out.part(start + cols.start..start + cols.end) };
+            match out.as_mut_array::<WIDTH>() {
+                // The same call, but here the compiler knows the length.
+                Some(out) => store(s, sums, &bias, product.residual, floor, out),
+                None => store(s, sums, &bias, product.residual, floor, out),
             }
         }
     }
 }
 
 #[inline(always)]
-fn store<S: Simd>(
-    s: S,
-    sums: &[f32; WIDTH],
-    bias: &[f32; WIDTH],
-    residual: Option<&[f32]>,
-    floor: S::F,
-    out: &mut [f32],
-) {
+fn store<S: Simd>(s: S, sums: &[f32; WIDTH], bias: &[f32; WIDTH], residual: bool, floor: S::F, out: &mut [f32]) {
     for at in (0..out.len()).step_by(S::LANES) {
         let mut y = s.read(sums, at) + s.read(bias, at);
-        if let Some(residual) = residual {
-            y = y + s.read(residual, at);
+        if residual {
+            y = y + s.read(out, at);
         }
         s.write(out, at, s.max(floor, y));
     }

@@ -4,7 +4,7 @@ use super::steps::{Steps, Stream};
 use super::{PanelJob, WIDTH};
 use crate::simd::{Job, Simd};
 use crate::tile::{FloatProduct, Strided};
-use crate::{BLOCK, Bits, Packed};
+use crate::{BLOCK, Bits, HALF_BLOCK, Packed};
 
 /// Bytes of float weights that all rows run over before the next are read.
 const STRETCH_BYTES: usize = 16 << 10;
@@ -29,9 +29,11 @@ impl Job for FloatPanel<'_> {
                 None => &unsafe { weights.panel(panel).align_to() }.1[first * S::PANEL..],
                 Some(layout) => {
                     let values = scratch.take(depth.next_multiple_of(BLOCK) * S::PANEL);
-                    match layout.bits {
-                        Bits::Four => expand::<S, 4>(s, weights, panel, first / BLOCK, values),
-                        Bits::Eight => expand::<S, 8>(s, weights, panel, first / BLOCK, values),
+                    match (layout.bits, layout.span) {
+                        (Bits::Four, BLOCK) => expand::<S, 4, BLOCK>(s, weights, panel, first, values),
+                        (Bits::Eight, BLOCK) => expand::<S, 8, BLOCK>(s, weights, panel, first, values),
+                        (Bits::Four, _) => expand::<S, 4, HALF_BLOCK>(s, weights, panel, first, values),
+                        (Bits::Eight, _) => expand::<S, 8, HALF_BLOCK>(s, weights, panel, first, values),
                     }
                     values
                 }
@@ -42,12 +44,18 @@ impl Job for FloatPanel<'_> {
     }
 }
 
-/// Fills `out` with the weights of whole steps, from step `first` on.
+/// Fills `out` with the weights of whole steps, from column `first` on.
 #[inline(always)]
-fn expand<S: Simd, const BITS: usize>(s: S, weights: &Packed, panel: usize, first: usize, out: &mut [f32]) {
-    let (stream, steps) = (Stream::<BITS, BLOCK>::new(weights, panel), weights.cols().div_ceil(BLOCK));
+fn expand<S: Simd, const BITS: usize, const SPAN: usize>(
+    s: S,
+    weights: &Packed,
+    panel: usize,
+    first: usize,
+    out: &mut [f32],
+) {
+    let (stream, steps) = (Stream::<BITS, SPAN>::new(weights, panel), weights.cols().div_ceil(SPAN));
     assert!(weights.kernel.panel() == S::PANEL);
-    for (step, out) in (first..steps).zip(out.chunks_exact_mut(BLOCK * S::PANEL)) {
+    for (step, out) in (first / SPAN..steps).zip(out.chunks_exact_mut(SPAN * S::PANEL)) {
         // SAFETY: the step lies within the panel, which was packed for `S`.
         let scales = unsafe { stream.skip(step).scales(s) };
         let mut zeros = [s.splat(0.0); 2];
@@ -57,9 +65,9 @@ fn expand<S: Simd, const BITS: usize>(s: S, weights: &Packed, panel: usize, firs
                 zeros[half] = zeros[half] - s.read(terms, (panel * steps + step) * S::PANEL + half * S::LANES);
             }
         }
-        for quad in 0..BLOCK / 4 {
+        for quad in 0..SPAN / 4 {
             // SAFETY: as above.
-            let codes = unsafe { stream.skip(step).codes(s, 0, quad) };
+            let codes = unsafe { stream.skip(step).codes(s, quad) };
             for byte in 0..4 {
                 for half in 0..2 {
                     let code = s.float(s.and(s.shift_right(codes[half], 8 * byte as i32), s.isplat(255)));

@@ -8,7 +8,7 @@ use super::steps::{Decoded, Steps, Stream};
 use super::{PanelJob, WIDTH};
 use crate::simd::{Job, Simd, prefetch};
 use crate::tile::with_rows;
-use crate::{BLOCK, Bits, GROUP};
+use crate::{BLOCK, Bits, GROUP, HALF_BLOCK};
 
 /// Weights of each row that are decoded at a time: 24 KiB on AVX-512.
 const STRETCH: usize = 768;
@@ -28,15 +28,17 @@ impl Job for IntegerPanel<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
         let layout = self.job.weights.layout.expect("int8 activations meet quantized weights");
-        assert!(self.tiling.span == layout.span() && self.tiling.tile_rows == S::ROWS);
-        assert!(self.tiling.steps == self.job.weights.cols().div_ceil(layout.span()));
+        assert!(self.tiling.span == layout.span && self.tiling.tile_rows == S::ROWS);
+        assert!(self.tiling.steps == self.job.weights.cols().div_ceil(layout.span));
         assert!(self.x.len() >= self.tiling.bytes(self.job.rows) && self.job.weights.kernel.panel() == S::PANEL);
         assert!(self.job.out.len() + WIDTH >= self.job.rows * WIDTH + S::PANEL);
-        match (layout.bits, layout.folded && !S::SATURATES) {
-            (Bits::Four, false) => self.panel::<S, 4, BLOCK, true>(s),
-            (Bits::Four, true) => self.panel::<S, 4, GROUP, false>(s),
-            (Bits::Eight, false) => self.panel::<S, 8, BLOCK, false>(s),
-            (Bits::Eight, true) => self.panel::<S, 8, GROUP, false>(s),
+        match (layout.bits, layout.span) {
+            (Bits::Four, BLOCK) => self.panel::<S, 4, BLOCK, true>(s),
+            (Bits::Eight, BLOCK) => self.panel::<S, 8, BLOCK, false>(s),
+            (Bits::Four, GROUP) if !S::SATURATES => self.panel::<S, 4, GROUP, false>(s),
+            (Bits::Eight, GROUP) if !S::SATURATES => self.panel::<S, 8, GROUP, false>(s),
+            (Bits::Four, _) => self.panel::<S, 4, HALF_BLOCK, true>(s),
+            (Bits::Eight, _) => self.panel::<S, 8, HALF_BLOCK, false>(s),
         }
         self.subtract_zero_points(s);
     }
@@ -53,12 +55,12 @@ impl IntegerPanel<'_> {
             let ahead = Prefetch { from: stream.start.wrapping_add(LOOKAHEAD), stride: stream.step_bytes, lines };
             let tile = Tile { weights: stream, x, steps, out, add: false, ahead };
             // SAFETY: `run` checked that the activations and the output cover this tile.
-            return with_rows!(rows, R => unsafe { tile.run::<S, R, SPAN, NIBBLES>(s) });
+            return with_rows!(rows, R => unsafe { tile.run::<S, R, SPAN>(s) });
         }
         for first in (0..steps).step_by(STRETCH / SPAN) {
             let steps = (STRETCH / SPAN).min(steps - first);
             // SAFETY: these steps lie within the panel.
-            let weights = unsafe { Decoded::<SPAN>::new(s, stream.skip(first), steps, scratch) };
+            let weights = unsafe { Decoded::<SPAN, NIBBLES>::new(s, stream.skip(first), steps, scratch) };
             // The tiles take turns to fetch the stretch that comes next, in this panel or the next.
             let lines = stream.step_bytes.div_ceil(64 * rows.div_ceil(S::ROWS));
             let mut ahead = Prefetch { from: stream.skip(first + steps).start, stride: 64 * lines, lines };
@@ -69,7 +71,7 @@ impl IntegerPanel<'_> {
                 let x = x.wrapping_add(Tiling { span: SPAN, tile_rows: S::ROWS, ..self.tiling }.offset(row, first));
                 let tile = Tile { weights, x, steps, out: out.wrapping_add(row * WIDTH), add: first > 0, ahead };
                 // SAFETY: `run` checked that the activations and the output cover every tile.
-                with_rows!(S::ROWS.min(rows - row), R => unsafe { tile.run::<S, R, SPAN, NIBBLES>(s) });
+                with_rows!(S::ROWS.min(rows - row), R => unsafe { tile.run::<S, R, SPAN>(s) });
                 ahead.from = ahead.from.wrapping_add(steps * ahead.stride);
             }
         }
@@ -85,7 +87,7 @@ impl IntegerPanel<'_> {
             let mut sums = [s.read(out, 0), s.read(out, S::LANES)];
             let records = &self.x[self.tiling.offset(row, 0)..];
             for step in 0..self.tiling.steps {
-                let trailer = records[step * S::ROWS * (BLOCK + TRAILER) + BLOCK..].as_chunks().0;
+                let trailer = records[step * S::ROWS * self.tiling.record() + self.tiling.span..].as_chunks().0;
                 let x = s.splat(f32::from_ne_bytes(trailer[1]) / 8.0);
                 for (half, sum) in sums.iter_mut().enumerate() {
                     *sum = s.mul_add(x, s.read(terms, step * S::PANEL + half * S::LANES), *sum);
@@ -127,7 +129,7 @@ impl<W: Steps> Tile<W> {
     /// # Safety
     /// `weights` and `x` must hold `steps` steps, and `out` must hold `R` rows of a panel.
     #[inline(always)]
-    unsafe fn run<S: Simd, const R: usize, const SPAN: usize, const NIBBLES: bool>(self, s: S) {
+    unsafe fn run<S: Simd, const R: usize, const SPAN: usize>(self, s: S) {
         if R > S::ROWS {
             return;
         }
@@ -144,32 +146,19 @@ impl<W: Steps> Tile<W> {
             for step in 0..self.steps {
                 for line in 0..self.ahead.lines {
                     let ahead = self.ahead.from.wrapping_add(step * self.ahead.stride + line * 64);
-                    prefetch(if W::STREAMED { ahead.map_addr(interleave) } else { ahead });
+                    prefetch(if W::DECODED { ahead } else { ahead.map_addr(interleave) });
                 }
                 let (weights, x) = (self.weights.skip(step), self.x.add(step * S::ROWS * record));
-                let mut sums = [[s.isplat(0); 2]; R];
-                for block in 0..SPAN / BLOCK {
-                    macro_rules! quads {
-                        ($($quad:literal)*) => {$(
-                            let codes = weights.codes(s, block, $quad);
-                            for (row, sums) in sums.iter_mut().enumerate() {
-                                let x = s.broadcast(x.add(row * record + block * BLOCK + $quad * 4));
-                                sums[0] = s.accumulate::<NIBBLES>(sums[0], codes[0], x);
-                                sums[1] = s.accumulate::<NIBBLES>(sums[1], codes[1], x);
-                            }
-                        )*};
-                    }
-                    quads!(0 1 2 3 4 5 6 7);
-                }
+                let sums = s.step::<W, R, SPAN>(weights, x, record);
                 let scales = weights.scales(s);
                 for (row, (totals, sums)) in totals.iter_mut().zip(&sums).enumerate() {
                     let trailer = x.add(row * record + SPAN).cast::<f32>();
                     let scale = s.splat(trailer.read_unaligned());
-                    let offset = s.splat(trailer.add(if NIBBLES { 1 } else { 2 }).read_unaligned());
+                    let offset = s.splat(trailer.add(if W::NIBBLES { 1 } else { 2 }).read_unaligned());
                     for half in 0..2 {
-                        let sum = s.float(s.finish::<NIBBLES>(sums[half]));
+                        let sum = s.float(sums[half]);
                         let centred =
-                            if S::SATURATES && !NIBBLES { sum * scale } else { s.mul_add(sum, scale, offset) };
+                            if S::SIGNED && !W::NIBBLES { sum * scale } else { s.mul_add(sum, scale, offset) };
                         totals[half] = s.mul_add(centred, scales[half], totals[half]);
                     }
                 }

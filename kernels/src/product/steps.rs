@@ -1,13 +1,11 @@
 //! The two places that a tile reads a panel's steps from: the packed stream, and scratch.
 
 use crate::buffer::Scratch;
-use crate::simd::Simd;
+use crate::simd::{Codes, Simd};
 use crate::{BLOCK, GROUP, Packed};
 
 /// A position in a panel's steps.
-pub trait Steps: Copy {
-    /// Whether the steps come from memory rather than from cache.
-    const STREAMED: bool;
+pub trait Steps: Codes {
     fn skip(self, steps: usize) -> Self;
 
     /// The scales of this step, for both halves of the panel.
@@ -15,12 +13,6 @@ pub trait Steps: Copy {
     /// # Safety
     /// The position must lie within a panel that was packed for `S`.
     unsafe fn scales<S: Simd>(self, s: S) -> [S::F; 2];
-
-    /// A byte for each of the four weights from `4 * quad` on, in `block` of this step.
-    ///
-    /// # Safety
-    /// As for [`Steps::scales`], and the block and quad must lie within the step.
-    unsafe fn codes<S: Simd>(self, s: S, block: usize, quad: usize) -> [S::I; 2];
 }
 
 /// Steps as `pack.rs` lays them out.
@@ -36,7 +28,7 @@ impl<const BITS: usize, const SPAN: usize> Stream<BITS, SPAN> {
     #[inline(always)]
     pub fn new(weights: &Packed, panel: usize) -> Self {
         let (layout, lanes) = (weights.layout.expect("the weights are quantized"), weights.kernel.panel());
-        assert!(layout.bits as usize == BITS && layout.span() == SPAN);
+        assert!(layout.bits as usize == BITS && layout.span == SPAN);
         Stream {
             start: weights.panel(panel).as_ptr(),
             step_bytes: lanes * layout.step_bytes(),
@@ -44,10 +36,47 @@ impl<const BITS: usize, const SPAN: usize> Stream<BITS, SPAN> {
             half_scales: layout.half_scales,
         }
     }
+
+    /// An unsigned byte for each of the four weights from `4 * quad` on.
+    ///
+    /// # Safety
+    /// As for [`Steps::scales`], and the quad must lie within the step.
+    #[inline(always)]
+    pub unsafe fn codes<S: Simd>(self, s: S, quad: usize) -> [S::I; 2] {
+        let (line, mut codes) = (quad * BITS / 8, [s.isplat(0); 2]);
+        for (half, codes) in codes.iter_mut().enumerate() {
+            // SAFETY: the line lies within the step.
+            *codes = unsafe { s.iload(self.start.add(self.header_bytes + (2 * line + half) * S::BYTES)) };
+            if BITS == 4 {
+                *codes = s.nibbles(*codes, quad % 2 == 1);
+            }
+            if BITS == 4 && SPAN == GROUP {
+                // SAFETY: the factors follow the scales of a folded 4-bit step.
+                let factors = unsafe { s.iload(self.start.add((2 + half) * S::BYTES)) };
+                let factor = s.shift_right(s.shift_left(factors, 24 - 8 * (4 * quad / BLOCK) as i32), 24);
+                // `(code - 8) * factor + 128` fits a byte, and is linear, so a lane does four at once.
+                let centred = s.iadd(*codes, s.isplat(-0x0808_0808));
+                *codes = s.iadd(s.imul(centred, factor), s.isplat(0x8080_8080_u32 as i32));
+            }
+        }
+        codes
+    }
+}
+
+impl<const BITS: usize, const SPAN: usize> Codes for Stream<BITS, SPAN> {
+    const DECODED: bool = false;
+    const NIBBLES: bool = BITS == 4 && SPAN != GROUP;
+
+    #[inline(always)]
+    unsafe fn quad<S: Simd>(self, s: S, quad: usize) -> [S::I; 2] {
+        // SAFETY: the caller's promise.
+        let [first, second] = unsafe { self.codes(s, quad) };
+        let flip = s.isplat(if S::SIGNED && !Self::NIBBLES { 0x8080_8080_u32 as i32 } else { 0 });
+        [s.xor(first, flip), s.xor(second, flip)]
+    }
 }
 
 impl<const BITS: usize, const SPAN: usize> Steps for Stream<BITS, SPAN> {
-    const STREAMED: bool = true;
     #[inline(always)]
     fn skip(self, steps: usize) -> Self {
         Stream { start: self.start.wrapping_add(steps * self.step_bytes), ..self }
@@ -64,38 +93,16 @@ impl<const BITS: usize, const SPAN: usize> Steps for Stream<BITS, SPAN> {
             }
         }
     }
-
-    #[inline(always)]
-    unsafe fn codes<S: Simd>(self, s: S, block: usize, quad: usize) -> [S::I; 2] {
-        let line = (block * BLOCK / 4 + quad) * BITS / 8;
-        let mut codes = [s.isplat(0); 2];
-        for (half, codes) in codes.iter_mut().enumerate() {
-            // SAFETY: the line lies within the step.
-            *codes = unsafe { s.iload(self.start.add(self.header_bytes + (2 * line + half) * S::BYTES)) };
-            if BITS == 4 {
-                *codes = s.and(s.shift_right(*codes, quad as i32 % 2 * 4), s.isplat(0x0f0f_0f0f));
-            }
-            if BITS == 4 && SPAN == GROUP {
-                // SAFETY: the factors follow the scales of a folded 4-bit step.
-                let factors = unsafe { s.iload(self.start.add((2 + half) * S::BYTES)) };
-                let factor = s.shift_right(s.shift_left(factors, 24 - 8 * block as i32), 24);
-                // `(code - 8) * factor + 128` fits a byte, and is linear, so a lane does four at once.
-                let centred = s.iadd(*codes, s.isplat(-0x0808_0808));
-                *codes = s.iadd(s.imul(centred, factor), s.isplat(0x8080_8080_u32 as i32));
-            }
-        }
-        codes
-    }
 }
 
 /// Steps in scratch: two vectors of `f32` scales, then two of bytes for each quad.
 #[derive(Clone, Copy)]
-pub struct Decoded<const SPAN: usize> {
+pub struct Decoded<const SPAN: usize, const NIBBLES: bool> {
     start: *const u8,
     step_bytes: usize,
 }
 
-impl<const SPAN: usize> Decoded<SPAN> {
+impl<const SPAN: usize, const NIBBLES: bool> Decoded<SPAN, NIBBLES> {
     /// Decodes `steps` steps into `scratch`, which must then be left alone while they are in use.
     ///
     /// # Safety
@@ -111,26 +118,36 @@ impl<const SPAN: usize> Decoded<SPAN> {
                 let scales = from.scales(s);
                 s.store(to.cast(), scales[0]);
                 s.store(to.add(S::BYTES).cast(), scales[1]);
-                for block in 0..SPAN / BLOCK {
-                    for quad in 0..BLOCK / 4 {
-                        let (codes, to) = (from.codes(s, block, quad), to.add(Self::line::<S>(block, quad)));
-                        s.istore(to, codes[0]);
-                        s.istore(to.add(S::BYTES), codes[1]);
+                for block in 0..SPAN.div_ceil(BLOCK) {
+                    for quad in (0..SPAN.min(BLOCK) / 4).step_by(2) {
+                        let quad = block * BLOCK / 4 + quad;
+                        let lines = s.arrange([from.quad(s, quad), from.quad(s, quad + 1)]);
+                        for (index, &codes) in lines.as_flattened().iter().enumerate() {
+                            s.istore(to.add((2 + 2 * quad + index) * S::BYTES), codes);
+                        }
                     }
                 }
             }
         }
         Decoded { start, step_bytes }
     }
+}
+
+impl<const SPAN: usize, const NIBBLES: bool> Codes for Decoded<SPAN, NIBBLES> {
+    const DECODED: bool = true;
+    const NIBBLES: bool = NIBBLES;
 
     #[inline(always)]
-    fn line<S: Simd>(block: usize, quad: usize) -> usize {
-        2 * S::BYTES * (1 + block * BLOCK / 4 + quad)
+    unsafe fn quad<S: Simd>(self, s: S, quad: usize) -> [S::I; 2] {
+        // SAFETY: `new` wrote them there.
+        unsafe {
+            let line = self.start.add((2 + 2 * quad) * S::BYTES);
+            [s.iload(line), s.iload(line.add(S::BYTES))]
+        }
     }
 }
 
-impl<const SPAN: usize> Steps for Decoded<SPAN> {
-    const STREAMED: bool = false;
+impl<const SPAN: usize, const NIBBLES: bool> Steps for Decoded<SPAN, NIBBLES> {
     #[inline(always)]
     fn skip(self, steps: usize) -> Self {
         Decoded { start: self.start.wrapping_add(steps * self.step_bytes), ..self }
@@ -140,14 +157,5 @@ impl<const SPAN: usize> Steps for Decoded<SPAN> {
     unsafe fn scales<S: Simd>(self, s: S) -> [S::F; 2] {
         // SAFETY: `new` wrote them there.
         unsafe { [s.load(self.start.cast()), s.load(self.start.add(S::BYTES).cast())] }
-    }
-
-    #[inline(always)]
-    unsafe fn codes<S: Simd>(self, s: S, block: usize, quad: usize) -> [S::I; 2] {
-        // SAFETY: `new` wrote them there.
-        unsafe {
-            let line = self.start.add(Self::line::<S>(block, quad));
-            [s.iload(line), s.iload(line.add(S::BYTES))]
-        }
     }
 }

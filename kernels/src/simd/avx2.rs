@@ -31,6 +31,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     // `vpdpbusd` needs ten sums in flight to hide its latency. AVX2 needs the registers instead.
     const ROWS: usize = if VNNI { 6 } else { 4 };
     const SATURATES: bool = !VNNI;
+    const SIGNED: bool = !VNNI;
 
     type F = F;
     type I = __m256i;
@@ -104,26 +105,28 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    fn accumulate<const NIBBLES: bool>(self, acc: __m256i, codes: __m256i, x: __m256i) -> __m256i {
-        // SAFETY: `self` proves that the processor has these instructions.
-        unsafe {
-            if VNNI {
-                self.dot(acc, codes, x)
-            } else if NIBBLES {
-                // Eight pair sums of at most 2 * 15 * 127 fit 16 bits, so a block is widened once.
-                in_order(_mm256_add_epi16(acc, _mm256_maddubs_epi16(codes, x)))
-            } else {
-                // With the weight's sign moved to the activation, a pair is at most 2 * 128 * 127.
-                let weights = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
-                self.dot(acc, _mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights))
-            }
+    fn short_dot(self, acc: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
+        if VNNI {
+            return self.dot(acc, unsigned, signed);
         }
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { in_order(_mm256_add_epi16(acc, _mm256_maddubs_epi16(unsigned, signed))) }
     }
 
     #[inline(always)]
-    fn finish<const NIBBLES: bool>(self, acc: __m256i) -> __m256i {
+    fn widen(self, short: __m256i) -> __m256i {
         // SAFETY: `self` proves that the processor has these instructions.
-        if VNNI || !NIBBLES { acc } else { unsafe { _mm256_madd_epi16(acc, _mm256_set1_epi16(1)) } }
+        if VNNI { short } else { unsafe { _mm256_madd_epi16(short, _mm256_set1_epi16(1)) } }
+    }
+
+    #[inline(always)]
+    fn byte_dot(self, acc: __m256i, codes: __m256i, x: __m256i) -> __m256i {
+        if VNNI {
+            return self.dot(acc, codes, x);
+        }
+        // With the weight's sign moved to the activation, a pair is at most 2 * 128 * 127.
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { self.dot(acc, _mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)) }
     }
 
     #[inline(always)]

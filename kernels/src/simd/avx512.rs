@@ -21,6 +21,7 @@ impl Simd for Avx512Vnni {
     const LANES: usize = 16;
     const ROWS: usize = 6;
     const SATURATES: bool = false;
+    const SIGNED: bool = false;
 
     type F = F;
     type I = __m512i;

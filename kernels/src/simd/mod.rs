@@ -8,7 +8,11 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod portable;
+#[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+pub mod wasm;
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -19,6 +23,35 @@ pub const MAX_LANES: usize = 16;
 pub trait Job {
     type Output;
     fn run<S: Simd>(self, s: S) -> Self::Output;
+}
+
+/// The weight codes of one step of a panel.
+pub trait Codes: Copy {
+    /// Whether they come from scratch, where they are [arranged](Simd::arrange), rather than from memory.
+    const DECODED: bool;
+    /// Whether they are all under 16.
+    const NIBBLES: bool;
+
+    /// A byte for each of the four weights from `4 * quad` on, for both halves of the panel.
+    ///
+    /// # Safety
+    /// The step must be part of a panel that was packed for `S`, and must have that quad.
+    unsafe fn quad<S: Simd>(self, s: S, quad: usize) -> [S::I; 2];
+}
+
+/// Repeats `$body` for each quad of a step, unrolled a block at a time.
+macro_rules! each_quad {
+    ($span:expr, $quad:ident => $body:block) => {
+        for block in 0..$span.div_ceil(crate::BLOCK) {
+            each_quad!(block, $span, $quad => $body; 0 1 2 3 4 5 6 7);
+        }
+    };
+    ($block:ident, $span:expr, $quad:ident => $body:block; $($index:literal)*) => {$(
+        if const { $span / 4 > $index } {
+            let $quad: usize = 8 * $block + $index;
+            $body
+        }
+    )*};
 }
 
 /// An instruction set. A value of the type proves that the processor has it.
@@ -33,6 +66,9 @@ pub trait Simd: Copy + Send + Sync {
     const ROWS: usize;
     /// Whether byte products are summed in pairs to 16 bits, which full-range bytes overflow.
     const SATURATES: bool;
+    /// Whether the "unsigned" bytes of [`Self::dot`] must be under 128. Whole-byte weight codes are then
+    /// made signed.
+    const SIGNED: bool;
 
     /// Lanes of `f32`.
     type F: Copy + Add<Output = Self::F> + Sub<Output = Self::F> + Mul<Output = Self::F> + Div<Output = Self::F>;
@@ -75,17 +111,66 @@ pub trait Simd: Copy + Send + Sync {
     /// [`Self::SATURATES`], no product may pass 16,383 in magnitude.
     fn dot(self, acc: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
 
-    /// Adds to a step's sum, which starts at zero, the dot products of four weight codes and four
-    /// activations. `NIBBLES` promises sums that fit 16 bits, as eight calls with nibbles do. Without it, an
-    /// instruction set that [saturates](Self::SATURATES) takes 128 off each code.
+    /// As [`Self::dot`], for a sum that starts at zero and that fits 16 bits in each pair of bytes, as eight
+    /// calls with nibbles do. Only [`Self::widen`] can read the result.
     #[inline(always)]
-    fn accumulate<const NIBBLES: bool>(self, acc: Self::I, codes: Self::I, x: Self::I) -> Self::I {
+    fn short_dot(self, acc: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I {
+        self.dot(acc, unsigned, signed)
+    }
+
+    #[inline(always)]
+    fn widen(self, short: Self::I) -> Self::I {
+        short
+    }
+
+    /// Adds to each lane the dot product of four whole-byte weight codes and four activations.
+    #[inline(always)]
+    fn byte_dot(self, acc: Self::I, codes: Self::I, x: Self::I) -> Self::I {
         self.dot(acc, codes, x)
     }
-    /// A step's sum, as 32-bit lanes.
+
+    /// The low or the high nibble of every byte.
     #[inline(always)]
-    fn finish<const NIBBLES: bool>(self, acc: Self::I) -> Self::I {
-        acc
+    fn nibbles(self, a: Self::I, high: bool) -> Self::I {
+        self.and(self.shift_right(a, 4 * i32::from(high)), self.isplat(0x0f0f_0f0f))
+    }
+
+    /// Two quads of codes, in the order in which [`Self::step`] wants them once they are decoded.
+    #[inline(always)]
+    fn arrange(self, quads: [[Self::I; 2]; 2]) -> [[Self::I; 2]; 2] {
+        quads
+    }
+
+    /// The products of one step's codes with `R` rows of activations, which lie `stride` bytes apart.
+    ///
+    /// # Safety
+    /// `codes` must be at a step of `SPAN` weights that was packed for this instruction set, and each row
+    /// must be readable for `SPAN` bytes.
+    #[inline(always)]
+    unsafe fn step<C: Codes, const R: usize, const SPAN: usize>(
+        self,
+        codes: C,
+        x: *const u8,
+        stride: usize,
+    ) -> [[Self::I; 2]; R] {
+        let mut sums = [[self.isplat(0); 2]; R];
+        each_quad!(SPAN, quad => {
+         // SAFETY: the quad lies within the step.
+         let codes = unsafe { codes.quad(self, quad) };
+         for (row, sums) in sums.iter_mut().enumerate() {
+          // SAFETY: as above.
+          let x = unsafe { self.broadcast(x.add(row * stride + 4 * quad)) };
+          for (sum, codes) in sums.iter_mut().zip(codes) {
+            *sum = if C::NIBBLES { self.short_dot(*sum, codes, x) } else { self.byte_dot(*sum, codes, x) };
+          }
+         }
+        });
+        if C::NIBBLES {
+            for sums in &mut sums {
+                *sums = [self.widen(sums[0]), self.widen(sums[1])];
+            }
+        }
+        sums
     }
 
     /// # Safety
@@ -178,14 +263,20 @@ pub fn prefetch(at: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(at.cast());
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) at, options(readonly, nostack, preserves_flags));
+    }
     let _ = at;
 }
 
 /// Defines safe methods whose bodies are intrinsics that touch no memory.
-#[cfg(target_arch = "x86_64")]
+#[allow(unused_macros, reason = "some processors have only the portable kernel")]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
+        #[allow(unused_unsafe, reason = "some intrinsics are safe")]
         fn $name(self, $($arg: $type),*) -> $result {
             // SAFETY: `self` proves that the processor has these instructions.
             unsafe { $body }
@@ -194,12 +285,14 @@ macro_rules! intrinsics {
 }
 
 /// Gives a vector of floats its operators.
-#[cfg(target_arch = "x86_64")]
+#[allow(unused_macros, reason = "some processors have only the portable kernel")]
 macro_rules! operators {
     ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
         impl std::ops::$trait for $vector {
             type Output = $vector;
+
             #[inline(always)]
+            #[allow(unused_unsafe, reason = "some intrinsics are safe")]
             fn $method(self, other: $vector) -> $vector {
                 // SAFETY: only an instruction set's token makes such a vector.
                 $vector(unsafe { $intrinsic(self.0, other.0) })
@@ -208,5 +301,5 @@ macro_rules! operators {
     )*};
 }
 
-#[cfg(target_arch = "x86_64")]
-use {intrinsics, operators};
+#[allow(unused_imports, reason = "not every instruction set needs each")]
+use {each_quad, intrinsics, operators};

@@ -47,6 +47,7 @@ impl Simd for Portable {
     const LANES: usize = LANES;
     const ROWS: usize = if LANES == 4 { 4 } else { 6 };
     const SATURATES: bool = false;
+    const SIGNED: bool = false;
 
     type F = F;
     type I = I;

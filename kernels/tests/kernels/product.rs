@@ -8,7 +8,7 @@ const PRECISIONS: [Precision; 3] = [Precision::Float, Precision::Per32, Precisio
 fn random_matrix(rng: &mut fastrand::Rng, rows: usize, cols: usize, activations: Precision) -> QuantizedMatrix {
     let bits = if rng.bool() { Bits::Four } else { Bits::Eight };
     let foldable = activations == Precision::Per128;
-    let block = if foldable || rng.bool() { 32 } else { 32 * rng.usize(2..=8) };
+    let block = if foldable || rng.bool() { 32 } else { 16 * rng.usize(1..=16) };
     let per_row = cols.div_ceil(block);
     let mut scales = Vec::new();
     for _ in 0..rows {
@@ -42,12 +42,17 @@ fn expand(matrix: &QuantizedMatrix) -> Vec<f32> {
     (0..matrix.rows * matrix.cols).map(|at| weight(at / matrix.cols, at % matrix.cols)).collect()
 }
 
-fn round_row(row: &[f32], precision: Precision) -> Vec<f32> {
-    let span = match precision {
-        Precision::Float => return row.to_vec(),
-        Precision::Per32 => 32,
-        Precision::Per128 => 128,
-    };
+/// The values that share a scale when activations meet `packed`. With none, they stay float.
+fn span(packed: &Packed, matrix: &QuantizedMatrix) -> Option<usize> {
+    match packed.activations() {
+        Precision::Float => None,
+        Precision::Per32 => Some(if matrix.block.is_multiple_of(32) { 32 } else { 16 }),
+        Precision::Per128 => Some(128),
+    }
+}
+
+fn round_row(row: &[f32], span: Option<usize>) -> Vec<f32> {
+    let Some(span) = span else { return row.to_vec() };
     let round = |step: &[f32]| {
         let largest = step.iter().fold(1e-30f32, |max, x| max.max(x.abs()));
         step.iter().map(|x| (x * (127.0 / largest)).round_ties_even() * (largest / 127.0)).collect::<Vec<_>>()
@@ -55,10 +60,10 @@ fn round_row(row: &[f32], precision: Precision) -> Vec<f32> {
     row.chunks(span).flat_map(round).collect()
 }
 
-fn reference(x: &[f32], weights: &[f32], cols: usize, precision: Precision) -> Vec<f64> {
+fn reference(x: &[f32], weights: &[f32], cols: usize, span: Option<usize>) -> Vec<f64> {
     let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(&x, &w)| f64::from(x) * f64::from(w)).sum();
     let row = |x| weights.chunks(cols).map(|w| dot(x, w)).collect::<Vec<f64>>();
-    x.chunks(cols).map(|x| round_row(x, precision)).collect::<Vec<_>>().iter().flat_map(|x| row(x)).collect()
+    x.chunks(cols).map(|x| round_row(x, span)).collect::<Vec<_>>().iter().flat_map(|x| row(x)).collect()
 }
 
 fn run(team: &Team, input: &Input, product: Product) -> Vec<f32> {
@@ -121,12 +126,12 @@ proptest! {
             prop_assert_eq!(packed.activations() == Precision::Per128, folds);
             let input = Input::matrix(&x, cols);
             let found = run(&Team::default(), &input, Product::plain(&packed));
-            assert_close(&found, &reference(&x, &weights, cols, packed.activations()), 3e-4, (kernel, &matrix));
+            assert_close(&found, &reference(&x, &weights, cols, span(&packed, &matrix)), 3e-4, (kernel, &matrix));
             prop_assert_eq!(&found, &run(&team_of_three(), &input, Product::plain(&packed)));
 
             let dense = Packed::float(kernel, &FloatMatrix::from_rows(&weights, cols), 0..outputs);
             let found = run(&Team::default(), &input, Product::plain(&dense));
-            assert_close(&found, &reference(&x, &weights, cols, Precision::Float), 3e-4, kernel);
+            assert_close(&found, &reference(&x, &weights, cols, None), 3e-4, kernel);
             for packed in [&packed, &dense] {
                 decoded.chunks_mut(cols).enumerate().for_each(|(row, out)| packed.read_row(row, out));
                 assert_close(&decoded, &weights.iter().map(|&w| w.into()).collect::<Vec<_>>(), 1e-6, kernel);
@@ -149,9 +154,9 @@ proptest! {
         let rows: Vec<f32> = patches(&window, images).into_iter().flatten().flat_map(pixel).collect();
         for kernel in Kernel::available() {
             let packed = pack(kernel, &matrix);
-            let input = Input { values: &x, channels, used: first..channels, window };
+            let input = Input { values: &x, channels, used: first..channels, window, norm: None };
             let found = run(&team_of_three(), &input, Product::plain(&packed));
-            assert_close(&found, &reference(&rows, &expand(&matrix), cols, packed.activations()), 1e-3, (kernel, window));
+            assert_close(&found, &reference(&rows, &expand(&matrix), cols, span(&packed, &matrix)), 1e-3, (kernel, window));
         }
     }
 
@@ -166,18 +171,32 @@ proptest! {
         for kernel in Kernel::available() {
             let packed = parts.each_ref().map(|part| pack(kernel, &part.0));
             let [main, gate] = [0, 1].map(|i| Affine { weights: &packed[i], bias: Some(&parts[i].1), activation: parts[i].2 });
-            let sums = [0, 1].map(|i| reference(&x, &expand(&parts[i].0), 40, packed[i].activations()));
+            let sums = [0, 1].map(|i| reference(&x, &expand(&parts[i].0), 40, span(&packed[i], &parts[i].0)));
             let value = |i: usize, at: usize| activate(parts[i].2, sums[i][at] + f64::from(parts[i].1[at % outputs]));
             let expected: Vec<f64> = (0..rows * outputs)
                 .map(|at| value(0, at) * if gated { value(1, at) } else { 1.0 } + f64::from(residual[at]))
                 .map(|y| if rectify { y.max(0.0) } else { y })
                 .collect();
             let plain = Product::plain(&packed[1]);
-            let fused = Product { main, gate: gated.then_some(gate), residual: Some(&residual), rectify, ..plain };
-            let (mut first, mut second) = (vec![0.0; expected.len()], vec![0.0; expected.len()]);
+            let fused = Product { main, gate: gated.then_some(gate), residual: true, rectify, ..plain };
+            let (mut first, mut second) = (residual.clone(), vec![0.0; expected.len()]);
             multiply(&Team::default(), &Input::matrix(&x, 40), &[fused, plain], &mut [&mut first, &mut second]);
             assert_close(&first, &expected, 3e-4, kernel);
             assert_close(&second, &sums[1], 3e-4, kernel);
+        }
+    }
+
+    #[test]
+    fn a_norm_on_the_way_in_equals_one_before(seed: u64, rows in 1..20usize, cols in 1..200usize, centred: bool, precision in 0..3usize) {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let (matrix, x) = (random_matrix(rng, 21, cols, PRECISIONS[precision]), noise(rng, rows * cols));
+        let norm = rows::Norm { centred, epsilon: 1e-3, scale: &noise(rng, cols), bias: &noise(rng, cols) };
+        for kernel in Kernel::available() {
+            let (packed, mut normed) = (pack(kernel, &matrix), x.clone());
+            norm.run(kernel, &Team::default(), &x, &mut normed);
+            let inputs = [Input { norm: Some(norm), ..Input::matrix(&x, cols) }, Input::matrix(&normed, cols)];
+            let [fused, apart] = inputs.map(|input| run(&Team::default(), &input, Product::plain(&packed)));
+            prop_assert_eq!(fused, apart);
         }
     }
 
