@@ -4,7 +4,7 @@ use crate::graph::{self, Past, guard};
 use crate::interface::{Extent, Interface};
 use crate::onnx::{Document, File};
 use crate::ops::{Attention, Cache, Linear, floats};
-use crate::passes::wire;
+use crate::passes::{self, wire};
 use crate::runtime::Settings;
 use std::path::Path;
 use tract_core::internal::*;
@@ -55,6 +55,10 @@ impl Decoder {
 
     /// `model` is lowered.
     pub(crate) fn new(mut model: TypedModel, settings: &Settings) -> TractResult<Decoder> {
+        // A merged decoder's branch for a cache takes an empty one too.
+        if let Some(cached) = passes::take_branch(&model, true)? {
+            model = cached;
+        }
         let mut interface = Interface::new(&model, &[])?;
         let logits = logits_position(&model, &interface).context(
             "it is not a language model: it must take one sequence of token ids and give logits over the same vocabulary",

@@ -1,6 +1,7 @@
 //! Questions about a tract graph's inputs and outputs, and a guard around tract itself.
 
-use crate::passes::weights;
+use crate::ops::Concat;
+use crate::passes::{graphs, weights};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use tract_core::internal::*;
 use tract_core::ops::array::TypedConcat;
@@ -59,7 +60,8 @@ pub struct Past {
 pub fn pasts(model: &TypedModel) -> Vec<Past> {
     let past = |(output, outlet): (usize, &OutletId)| {
         let node = model.node(outlet.node);
-        let (axis, first) = (node.op_as::<TypedConcat>()?.axis, *node.inputs.first()?);
+        let axis = node.op_as::<TypedConcat>().map(|op| op.axis).or(node.op_as::<Concat>().map(|op| op.axis))?;
+        let first = *node.inputs.first()?;
         let (input, fact) = (model.inputs.iter().position(|&input| input == first)?, model.outlet_fact(first).ok()?);
         (fact.datum_type.is_float() && matches!(fact.shape[axis], TDim::Sym(_))).then_some(Past { input, output, axis })
     };
@@ -86,7 +88,8 @@ pub fn macs(model: &TypedModel, node: &TypedNode, symbols: &SymbolValues) -> u64
 pub fn quantized_share(model: &TypedModel, symbols: &SymbolValues) -> Option<f64> {
     use tract_core::ops::{cnn::Conv, cnn::Deconv, einsum::EinSum};
     let (mut quantized, mut total) = (0.0, 0.0);
-    for node in model.nodes() {
+    for (model, node) in graphs(model).into_iter().flat_map(|model| model.nodes().iter().map(move |node| (model, node)))
+    {
         let constant = node.inputs.iter().any(|&input| model.outlet_fact(input).is_ok_and(|fact| fact.konst.is_some()));
         let size = |only_quantized: bool| -> usize {
             weights(&*node.op).filter(|w| !only_quantized || w.as_float().is_none()).map(|w| w.rows() * w.cols()).sum()

@@ -2,6 +2,7 @@
 
 use crate::graph::{input_names, overridable_inputs, pasts};
 use crate::ops::{Attention, Linear, Lookup};
+use crate::passes::take_branch;
 use std::collections::HashSet;
 use tract_core::internal::*;
 use tract_core::ops::array::{Gather, Slice};
@@ -16,7 +17,7 @@ pub enum Role {
     Tokens(usize),
     /// Counts along the tokens, into a table with this many rows.
     Positions(usize),
-    /// Zeros, such as token types.
+    /// Zeros, such as token types, or values that nothing reads.
     Zeros,
     /// Ones.
     Mask,
@@ -60,6 +61,9 @@ pub struct Interface {
 impl Interface {
     /// `pinned` fixes symbolic dimensions by name.
     pub fn new(model: &TypedModel, pinned: &[(String, usize)]) -> TractResult<Interface> {
+        if let Some(first_step) = take_branch(model, false)? {
+            return Interface::new(&first_step, pinned);
+        }
         let mut inputs = Vec::new();
         for (name, &outlet) in input_names(model).into_iter().zip(&model.inputs) {
             inputs.push(Input { name, fact: model.outlet_fact(outlet)?.clone(), role: Role::Numbers });
@@ -74,6 +78,7 @@ impl Interface {
             let few = |axis: &usize| shape[*axis].to_usize().is_ok_and(|len| len <= 4);
             input.role = match (pasts.iter().find(|past| past.input == index), tables[index]) {
                 (Some(past), _) => Role::Past(past.axis),
+                _ if float && model.outlet_successors(model.inputs[index]).is_empty() => Role::Zeros,
                 (_, Some(..=16)) if beside_tokens => Role::Zeros,
                 (_, Some(rows)) if beside_tokens => Role::Positions(rows),
                 (_, Some(rows)) => Role::Tokens(rows),

@@ -11,7 +11,12 @@ use tract_core::internal::*;
 pub(crate) struct Staging {
     hidden: TempDir,
     names: Vec<PathBuf>,
+    /// Locked for as long as this process lives.
+    _alive: File,
 }
+
+const HIDDEN: &str = ".tract-quant-";
+const ALIVE: &str = ".alive";
 
 /// The folder that `path` is in.
 pub(crate) fn folder_of(path: &Path) -> &Path {
@@ -35,8 +40,17 @@ pub fn check_target<'a, 'b>(path: &'a Path, inputs: impl IntoIterator<Item = &'b
 impl Staging {
     /// `folder` must be on the file system that the files are going to.
     pub fn new(folder: &Path) -> TractResult<Staging> {
-        let hidden = tempfile::Builder::new().prefix(".tract-quant-").tempdir_in(folder);
-        Ok(Staging { hidden: hidden.with_context(|| format!("cannot write in {}", folder.display()))?, names: vec![] })
+        sweep(folder);
+        let start = || -> std::io::Result<Staging> {
+            let hidden = tempfile::Builder::new().prefix(HIDDEN).tempdir_in(folder)?;
+            let mut alive = File::create(hidden.path().join(ALIVE))?;
+            // Where the file system has no locks, the file stays empty and the folder is never swept.
+            if alive.try_lock().is_ok() {
+                alive.write_all(b"locked while in use")?;
+            }
+            Ok(Staging { hidden, names: vec![], _alive: alive })
+        };
+        start().with_context(|| format!("cannot write in {}", folder.display()))
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -50,12 +64,27 @@ impl Staging {
     }
 
     pub fn commit(self, folder: &Path) -> TractResult<Vec<PathBuf>> {
+        // Freeing a large file's space takes long, and must not come between a model's renames and its data's.
+        let _replaced: Vec<_> =
+            self.names.iter().take(4).filter(|_| cfg!(unix)).map(|name| File::open(folder.join(name))).collect();
         let place = |name: &PathBuf| {
             let path = if folder == Path::new(".") { name.clone() } else { folder.join(name) };
             std::fs::rename(self.path(name), &path).with_context(|| format!("cannot write {}", path.display()))?;
             Ok(path)
         };
         self.names.iter().map(place).collect()
+    }
+}
+
+/// Removes the hidden folders that killed runs have left.
+fn sweep(folder: &Path) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let abandoned = |alive: File| alive.metadata().is_ok_and(|file| file.len() > 0) && alive.try_lock().is_ok();
+        if entry.file_name().as_encoded_bytes().starts_with(HIDDEN.as_bytes())
+            && File::open(entry.path().join(ALIVE)).is_ok_and(abandoned)
+        {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
     }
 }
 

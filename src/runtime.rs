@@ -89,7 +89,8 @@ impl Settings {
     }
 
     fn pack(&self, model: &TypedModel, after_each: &(dyn Fn() + Sync)) -> TractResult<()> {
-        let products = model.nodes().iter().filter_map(|node| node.op_as::<Linear>()).flat_map(Linear::projections);
+        let nodes = passes::graphs(model).into_iter().flat_map(TypedModel::nodes);
+        let products = nodes.filter_map(|node| node.op_as::<Linear>()).flat_map(Linear::projections);
         self.pool()?.install(|| {
             products.collect::<Vec<_>>().par_iter().for_each(|projection| {
                 projection.weight.packed(self.arithmetic());
@@ -99,16 +100,16 @@ impl Settings {
         Ok(())
     }
 
-    /// Optimizes the ops that stayed with tract, and orders them all.
+    /// Finishes a lowered graph, and orders its ops.
     pub(crate) fn plan(&self, mut model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
-        model.optimize()?;
+        passes::finish(&mut model, self.kernel)?;
         keep_buffers_between_runs();
         let executor = options.executor.clone().map_or_else(|| self.executor(), Ok)?;
         model.into_runnable_with_options(&RunOptions { executor: Some(executor), ..options.clone() })
     }
 
     pub(crate) fn arithmetic(&self) -> Arithmetic {
-        Arithmetic { kernel: self.kernel, float_activations: self.float_activations }
+        Arithmetic { kernel: self.kernel, float_activations: self.float_activations, frugal: false }
     }
 
     /// The number of threads that these settings come to.

@@ -1,8 +1,8 @@
 //! A weight as the graph's ops hold it, before and after packing.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
-use tract_quant_kernels::{BLOCK, FloatMatrix, Kernel, Packed, Precision, QuantizedMatrix};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use tract_quant_kernels::{FloatMatrix, Kernel, Packed, Precision, QuantizedMatrix};
 
 /// How this crate's ops do their arithmetic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -10,6 +10,8 @@ pub struct Arithmetic {
     pub kernel: Kernel,
     /// Whether to keep all activations in float, rather than round them to int8.
     pub float_activations: bool,
+    /// Whether float weights are packed anew for each use, so that memory never holds them all.
+    pub frugal: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -27,7 +29,13 @@ pub struct Weight {
     /// A convolution's groups, each of which owns a run of rows.
     pub groups: usize,
     pub values: Values,
-    packed: Mutex<Option<(Arithmetic, Arc<[Packed]>)>>,
+    packed: Mutex<Option<Panels>>,
+}
+
+struct Panels {
+    arithmetic: Arithmetic,
+    groups: Weak<[Packed]>,
+    _kept: Option<Arc<[Packed]>>,
 }
 
 impl Weight {
@@ -74,32 +82,33 @@ impl Weight {
     /// The panels of each group. They are packed once, for whichever user asks first.
     pub fn packed(&self, arithmetic: Arithmetic) -> Arc<[Packed]> {
         let mut cache = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
-        match &*cache {
-            Some((cached, groups)) if *cached == arithmetic => groups.clone(),
-            _ => cache.insert((arithmetic, self.pack(arithmetic))).1.clone(),
-        }
+        let found =
+            cache.as_ref().filter(|panels| panels.arithmetic == arithmetic).and_then(|panels| panels.groups.upgrade());
+        found.unwrap_or_else(|| {
+            let (groups, fleeting) = (self.pack(arithmetic), arithmetic.frugal && self.as_float().is_some());
+            *cache = Some(Panels {
+                arithmetic,
+                groups: Arc::downgrade(&groups),
+                _kept: (!fleeting).then(|| groups.clone()),
+            });
+            groups
+        })
     }
 
     /// The panels, if a product has asked for them.
     pub fn already_packed(&self) -> Option<Arc<[Packed]>> {
-        self.packed.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|cache| cache.1.clone())
+        self.packed.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.groups.upgrade()
     }
 
-    fn pack(&self, Arithmetic { kernel, float_activations }: Arithmetic) -> Arc<[Packed]> {
+    fn pack(&self, Arithmetic { kernel, float_activations, .. }: Arithmetic) -> Arc<[Packed]> {
         let len = self.rows() / self.groups;
         let groups = (0..self.groups).map(|group| group * len..(group + 1) * len);
         match &self.values {
             Values::Packed(groups) => groups.clone(),
             Values::Float(matrix) => groups.map(|rows| Packed::float(kernel, matrix, rows)).collect(),
-            Values::Blocks(matrix) if matrix.block.is_multiple_of(BLOCK) => {
+            Values::Blocks(matrix) => {
                 let activations = if float_activations { Precision::Float } else { matrix.activations };
                 groups.map(|rows| Packed::quantized(kernel, matrix, rows, activations)).collect()
-            }
-            Values::Blocks(matrix) => {
-                let mut values = vec![0.0; matrix.rows * matrix.cols];
-                matrix.read_rows(0..matrix.rows, &mut values);
-                let matrix = FloatMatrix::from_rows(&values, matrix.cols);
-                groups.map(|rows| Packed::float(kernel, &matrix, rows)).collect()
             }
         }
     }

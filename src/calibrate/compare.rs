@@ -3,6 +3,7 @@
 use super::damage::damages;
 use super::draw::checks_only;
 use super::rig::Rig;
+use super::room::{Room, usual_limit};
 use crate::evaluate::{OutputError, Tally, worst_error};
 use crate::graph::{guard, input_names, output_names};
 use crate::onnx::{Document, File};
@@ -52,8 +53,10 @@ pub fn compare(
 ) -> TractResult<Comparison> {
     let paths = [reference.as_ref(), model.as_ref()];
     let [reference, model] = [Document::new(File::open(paths[0])?)?, Document::new(File::open(paths[1])?)?];
+    let room = Room::within(usual_limit(), &reference.sites).unwrap_or(Room { frugal: true, ..Room::AMPLE });
     let cannot_run = |path: &Path| format!("cannot run {}", path.display());
-    let rig = guard(|| Rig::new(reference.import()?, settings, &source.dims)).with_context(|| cannot_run(paths[0]))?;
+    let rig =
+        guard(|| Rig::new(reference.import()?, settings, &source.dims, room)).with_context(|| cannot_run(paths[0]))?;
     let expected =
         guard(|| settings.plan(rig.lowered.clone(), &RunOptions::default())).with_context(|| cannot_run(paths[0]))?;
     let found = settings.load_document(&model).with_context(|| cannot_run(paths[1]))?;

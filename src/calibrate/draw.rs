@@ -67,6 +67,7 @@ struct Basket<'a> {
 impl<'a> Basket<'a> {
     fn new(rig: &'a Rig, budget: Budget, checking: bool) -> Basket<'a> {
         let steps = if checking { rig.steps.len() } else { rig.last_new_site() };
+        let budget = Budget { bytes: budget.bytes * rig.room.share, ..budget };
         Basket { rig, budget, checking, steps, spent: Budget { macs: 0.0, bytes: 0.0, rows: 0.0 }, samples: vec![] }
     }
 

@@ -13,10 +13,12 @@ mod fit;
 mod moments;
 mod pass;
 mod rig;
+mod room;
 mod walk;
 
 pub use compare::{Comparison, SiteDamage, compare};
 pub use damage::damages;
 pub use draw::{Drawn, Likeness, draw};
 pub use rig::{Reference, Rig};
+pub use room::{Room, usual_limit};
 pub use walk::{Target, walk};

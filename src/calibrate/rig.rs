@@ -1,6 +1,7 @@
 //! A float graph, ready to be run with any of its weights replaced.
 
 use super::pass::Pass;
+use super::room::Room;
 use crate::evaluate::{OutputError, Tally, judged_outputs};
 use crate::graph::{macs, select_outputs};
 use crate::interface::Interface;
@@ -9,6 +10,7 @@ use crate::passes::{self, Replacement};
 use crate::progress::Progress;
 use crate::runtime::Settings;
 use crate::samples::Sample;
+use crate::weight::Arithmetic;
 use rayon::prelude::*;
 use tract_core::internal::*;
 use tract_core::model::order::build_flush_list;
@@ -17,10 +19,11 @@ use tract_core::ops::konst::Const;
 
 pub struct Rig {
     pub settings: Settings,
+    pub room: Room,
     pub interface: Interface,
     /// Fused, with all its outputs.
     pub lowered: TypedModel,
-    /// Fused and optimized, with the outputs that are judged.
+    /// Fused and optimized, with the outputs that are judged. Of a merged decoder, it is the first step.
     pub model: TypedModel,
     /// The one position of a sequence that the outputs are read from, as a class token is.
     pub(super) focus: Option<usize>,
@@ -53,9 +56,9 @@ fn focus(model: &TypedModel) -> Option<usize> {
 }
 
 impl Rig {
-    pub fn new(mut lowered: TypedModel, settings: &Settings, dims: &[(String, usize)]) -> TractResult<Rig> {
-        passes::lower(&mut lowered, settings.arithmetic())?;
-        let mut model = lowered.clone();
+    pub fn new(mut lowered: TypedModel, settings: &Settings, dims: &[(String, usize)], room: Room) -> TractResult<Rig> {
+        passes::lower(&mut lowered, Arithmetic { frugal: room.frugal, ..settings.arithmetic() })?;
+        let mut model = passes::take_branch(&lowered, false)?.unwrap_or_else(|| lowered.clone());
         select_outputs(&mut model, &judged_outputs(&lowered))?;
         model.optimize()?;
         let plan = TypedSimplePlan::build(model.clone(), &RunOptions::default())?;
@@ -64,6 +67,7 @@ impl Rig {
         let done = build_flush_list(&model, &order, &model.outputs, |node| !node.op_is::<Const>());
         Ok(Rig {
             settings: *settings,
+            room,
             focus: focus(&model),
             interface: Interface::new(&lowered, dims)?,
             lowered,
@@ -84,7 +88,13 @@ impl Rig {
         result.and_then(|()| pass.outputs(model)).with_context(|| format!("cannot run the model on {}", sample.name))
     }
 
-    pub fn reference(&self, samples: Vec<Sample>) -> TractResult<Reference> {
+    pub fn reference(&self, mut samples: Vec<Sample>) -> TractResult<Reference> {
+        if let Some((input, _)) = passes::switch(&self.lowered) {
+            // So that the whole graph takes the branch that this rig has.
+            for Sample { inputs, .. } in &mut samples {
+                inputs[input] = Tensor::zero_dt(DatumType::Bool, inputs[input].shape())?.into();
+            }
+        }
         let outputs = samples
             .par_iter()
             .map(|sample| self.run(&self.model, sample))

@@ -59,9 +59,9 @@ const FOCUS: f32 = 0.3;
 
 /// The most rows, and values, that one site is fitted on.
 const MAX_ROWS: usize = 32_768;
-const MAX_VALUES: usize = 48 << 20;
+const MAX_VALUES: f64 = (48 << 20) as f64;
 /// A wider site keeps its scale search: its `xᵀx` alone would take over a gigabyte.
-const MAX_COLS: usize = 16_384;
+const MAX_COLS: f64 = 16_384.0;
 
 /// `targets` is by site, and so is the result.
 pub fn walk(
@@ -107,6 +107,12 @@ pub fn walk(
             break;
         }
         swap_op(&mut *op, &replacements, !rig.settings.float_activations);
+        // Where float panels are not kept, all the samples still share them.
+        let _panels: Vec<_> = node
+            .op_as::<Linear>()
+            .into_iter()
+            .flat_map(|op| op.projections().map(|p| p.weight.packed(op.arithmetic)))
+            .collect();
         walk.passes.par_iter_mut().zip(samples).try_for_each(|([float, quantized], sample)| {
             let both = float.step(model, node, &*node.op, done).and_then(|()| quantized.step(model, node, &*op, done));
             both.with_context(|| format!("cannot run the model on {}", sample.name))
@@ -135,7 +141,10 @@ impl Walk<'_> {
         let cols = op.branches[0].main.weight.cols();
         let [float, quantized] = [self.values(0, node.inputs[0])?, self.values(1, node.inputs[0])?];
         // Shapes can depend on values, and then the two graphs may disagree on them.
-        if fresh.is_empty() || cols > MAX_COLS || float.iter().zip(&quantized).any(|(a, b)| a.shape() != b.shape()) {
+        if fresh.is_empty()
+            || cols as f64 > MAX_COLS * self.rig.room.share.sqrt()
+            || float.iter().zip(&quantized).any(|(a, b)| a.shape() != b.shape())
+        {
             return Ok(());
         }
         let counts = float.iter().map(|x| Ok(op.input(x, 0)?.rows())).collect::<TractResult<Vec<_>>>()?;
@@ -145,7 +154,11 @@ impl Walk<'_> {
             }
             _ => 1.0,
         };
-        let picks = pick_rows(&counts, (32 * cols).clamp(8192, MAX_ROWS).min(MAX_VALUES / cols), &focus);
+        let picks = pick_rows(
+            &counts,
+            (32 * cols).clamp(8192, MAX_ROWS).min((MAX_VALUES * self.rig.room.share) as usize / cols),
+            &focus,
+        );
         let emphasis: Vec<f32> = picks
             .iter()
             .enumerate()
@@ -221,9 +234,12 @@ fn pick_rows(counts: &[usize], limit: usize, focus: &dyn Fn(usize, usize) -> f32
         .collect()
 }
 
-type Reader<'a> = &'a (dyn for<'t> Fn(&'t Tensor) -> TractResult<Input<'t>> + Sync);
-
-fn gather(values: &[TValue], picks: &[Vec<usize>], cols: usize, input: Reader) -> TractResult<Matrix> {
+fn gather<'a>(
+    values: &'a [TValue],
+    picks: &[Vec<usize>],
+    cols: usize,
+    input: &(dyn Fn(&'a Tensor) -> TractResult<Input<'a>> + Sync),
+) -> TractResult<Matrix> {
     let mut matrix = Matrix::zeros(picks.iter().map(Vec::len).sum(), cols);
     let mut rest = &mut matrix.values[..];
     let parts: Vec<&mut [f32]> = picks.iter().filter_map(|rows| rest.split_off_mut(..rows.len() * cols)).collect();

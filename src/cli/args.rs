@@ -56,6 +56,9 @@ pub struct Quantize {
     /// The most error to allow: KL divergence for logits, relative error for other outputs
     #[arg(long, value_name = "E", value_parser = non_negative)]
     pub max_error: Option<f64>,
+    /// About the most memory that calibrating may take [default: three quarters of the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub max_memory: Option<usize>,
     /// Print the plan, and write nothing
     #[arg(long)]
     pub dry_run: bool,

@@ -95,6 +95,7 @@ fn quantize(args: &args::Quantize, bars: &Bars) -> TractResult<Outcome> {
         set: args.set.clone(),
         max_size: args.max_size,
         max_error: args.max_error,
+        max_memory: args.max_memory,
         dims: args.inputs.dim.clone(),
         tokenizer: args.inputs.tokenizer.clone(),
         dry_run: args.dry_run,

@@ -107,7 +107,7 @@ fn squared_error(bits: Bits, weights: &[[f32; BLOCK]], scales: &[f16], codes: &[
     sums.into_iter().map(f64::from).sum()
 }
 
-fn pack_codes(bits: Bits, codes: &[u8], packed: &mut [u8]) {
+pub(crate) fn pack_codes(bits: Bits, codes: &[u8], packed: &mut [u8]) {
     match bits {
         Bits::Four => {
             packed.iter_mut().zip(codes.as_chunks().0).for_each(|(byte, [low, high])| *byte = low | high << 4)

@@ -1,11 +1,13 @@
 //! Following constants through the nodes that only rearrange them, without copying.
 
+use super::dequantized::Dequantized;
 use super::proto::{Node, Tensor};
-use super::tensor::{INT32, INT64, float_type};
+use super::tensor::{FLOAT, FLOAT16, INT32, INT64, float_type};
 use bytes::Bytes;
+use half::f16;
 use std::collections::HashMap;
 use std::rc::Rc;
-use tract_quant_kernels::{FloatMatrix, QuantizedMatrix};
+use tract_quant_kernels::{FloatMatrix, QuantizedMatrix, Scales};
 
 /// The constants that a node can see, by the names of their values.
 pub type Scope = HashMap<String, Constant>;
@@ -31,6 +33,7 @@ pub enum Data {
     Plain(i32, Bytes),
     /// What one of this crate's functions decodes.
     Blocks(QuantizedMatrix),
+    Dequantized(Box<Dequantized>),
 }
 
 impl Constant {
@@ -114,6 +117,23 @@ impl Constant {
             (INT32, bytes) => Some(bytes.as_chunks().0.iter().map(|&value| i32::from_le_bytes(value).into()).collect()),
             _ => None,
         }
+    }
+
+    pub fn floats(&self) -> Option<Scales> {
+        match self.plain()? {
+            (FLOAT, bytes) => Some(Scales::F32(bytes.as_chunks().0.iter().map(|&x| f32::from_le_bytes(x)).collect())),
+            (FLOAT16, bytes) => Some(Scales::F16(bytes.as_chunks().0.iter().map(|&x| f16::from_le_bytes(x)).collect())),
+            _ => None,
+        }
+    }
+
+    /// Where the elements along these axes are stored, with the last axis running fastest.
+    pub fn offsets(&self, axes: &[usize]) -> Vec<usize> {
+        let extend = |outer: Vec<usize>, &axis: &usize| {
+            let (len, stride) = self.axes[axis];
+            outer.into_iter().flat_map(|start| (0..len).map(move |index| start + index * stride)).collect()
+        };
+        axes.iter().fold(vec![0], extend)
     }
 
     /// The float matrix whose rows run over axis `row`, and whose columns over `cols`.

@@ -35,6 +35,7 @@ pub enum Form {
         columns: bool,
     },
     MatMulNBits,
+    MatMulInteger,
     /// With the length of the rows that it gives, which may include padding.
     GatherBlockQuantized(usize),
 }

@@ -1,7 +1,7 @@
 //! Opening an ONNX file by mapping it, and refusing one that is not a usable model.
 
-use super::proto::{Graph, Model, Node, Tensor};
-use super::{FORMAT_VERSION, Signature, VERSION_KEY, functions, order};
+use super::proto::{Graph, Model, Node, Tensor, ValueInfo};
+use super::{FORMAT_VERSION, MAX_DEPTH, Signature, VERSION_KEY, functions, order};
 use bytes::Bytes;
 use memmap2::Mmap;
 use prost::Message;
@@ -63,7 +63,10 @@ impl File {
         if let Some(kind) = other_kind(&bytes) {
             bail!("it is {kind}");
         }
-        let mut model = Model::decode(bytes).map_err(|_| anyhow!("it is truncated, damaged or of another format"))?;
+        let mut model = Model::decode(bytes).map_err(|error| match error.to_string().contains("recursion limit") {
+            true => anyhow!("its subgraphs nest more than {MAX_DEPTH} deep"),
+            false => anyhow!("it is truncated, damaged or of another format"),
+        })?;
         let mut graph = model.graph.take().context("it holds no graph")?;
         ensure!(!graph.output.is_empty(), "its graph has no outputs");
         ensure!(!model.opset_import.is_empty(), "it names no operator set, and may be truncated");
@@ -77,7 +80,7 @@ impl File {
         model.functions.iter_mut().try_for_each(|function| each_tensor(&mut [], &mut function.node, resolve))?;
         each_tensor(&mut graph.initializer, &mut graph.node, resolve)?;
         functions::inline(&mut model, &mut graph)?;
-        order::sort(&mut graph, &HashSet::new())?;
+        order::sort(&mut graph, &[])?;
         if model.ir_version < 4 {
             // These versions had to list every initializer as an input.
             let constants: HashSet<&str> = graph.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
@@ -97,14 +100,13 @@ impl File {
     }
 
     /// The inputs that a caller must give.
-    pub fn inputs(&self) -> Vec<Signature> {
+    pub(super) fn inputs_declared(&self) -> Vec<&ValueInfo> {
         let constants: HashSet<&str> = self.graph.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
-        self.graph
-            .input
-            .iter()
-            .filter(|input| !constants.contains(input.name.as_str()))
-            .map(|i| i.signature())
-            .collect()
+        self.graph.input.iter().filter(|input| !constants.contains(input.name.as_str())).collect()
+    }
+
+    pub fn inputs(&self) -> Vec<Signature> {
+        self.inputs_declared().into_iter().map(ValueInfo::signature).collect()
     }
 
     pub fn outputs(&self) -> Vec<Signature> {

@@ -1,10 +1,12 @@
 //! Finding the sites of an ONNX graph and its subgraphs.
 
 use super::constant::{Constant, Data, Scope, is_row_major};
+use super::dequantized::Dequantized;
 use super::document::{Document, Form, Use};
+use super::order::{captured, reads};
 use super::proto::{Graph, Node};
 use super::recognize::{self, Blocks};
-use super::tensor::float_type;
+use super::tensor::{FLOAT, float_type};
 use super::{ACTIVATIONS_KEY, File, forms, rewrite};
 use crate::site::{Reason, Site, Sites};
 use std::collections::HashSet;
@@ -33,6 +35,30 @@ impl Document {
     }
 }
 
+/// What lies before and after the values of one graph.
+struct Neighbours<'a> {
+    readers: HashMap<&'a str, Option<&'a Node>>,
+    dequantized: HashSet<&'a str>,
+}
+
+impl<'a> Neighbours<'a> {
+    fn new(graph: &'a Graph) -> Neighbours<'a> {
+        let mut readers: HashMap<&str, Option<&Node>> =
+            graph.output.iter().map(|output| (&*output.name, None)).collect();
+        for node in &graph.node {
+            for name in reads(node) {
+                readers.entry(name).and_modify(|reader| *reader = None).or_insert(Some(node));
+            }
+        }
+        let nodes = graph.node.iter().filter(|node| node.standard_op() == "DequantizeLinear");
+        Neighbours { readers, dequantized: nodes.flat_map(|node| &node.output).map(String::as_str).collect() }
+    }
+
+    fn only_reader(&self, node: &Node) -> Option<&'a Node> {
+        *self.readers.get(node.output[0].as_str())?
+    }
+}
+
 struct Finder<'a> {
     file: &'a File,
     sites: Sites,
@@ -50,23 +76,25 @@ impl Finder<'_> {
             scope.extend(constant.map(|constant| (tensor.name.clone(), constant)));
         }
         for node in &graph.node {
-            let constant = Constant::of_node(node, &scope).or_else(|| recognize::decoded(node, &scope));
+            let constant = Constant::of_node(node, &scope)
+                .or_else(|| recognize::decoded(node, &scope))
+                .or_else(|| Dequantized::of_node(node, &scope));
             scope.extend(node.output.first().cloned().zip(constant));
         }
-        for (index, node) in graph.node.iter().enumerate() {
-            for inner in node.subgraphs() {
-                self.graph(inner, scope.clone());
-            }
+        let around = Neighbours::new(graph);
+        for node in &graph.node {
+            let outer: Scope =
+                captured(node).into_iter().filter_map(|name| Some((name.into(), scope.get(name)?.clone()))).collect();
+            node.subgraphs().for_each(|inner| self.graph(inner, outer.clone()));
             if node.output.len() == 1 && !node.input(0).is_empty() && !node.input(1).is_empty() {
-                let usage =
-                    self.float_use(node, &scope).or_else(|| self.quantized_use(node, &graph.node[index + 1..], &scope));
+                let usage = self.float_use(node, &around, &scope).or_else(|| self.quantized_use(node, &around, &scope));
                 self.uses.extend(usage.map(|usage| (self.position, usage)));
             }
             self.position += 1;
         }
     }
 
-    fn float_use(&mut self, node: &Node, scope: &Scope) -> Option<Use> {
+    fn float_use(&mut self, node: &Node, around: &Neighbours, scope: &Scope) -> Option<Use> {
         let op =
             ["MatMul", "Gemm", "Conv", "ConvTranspose", "Gather"].into_iter().find(|&op| op == node.standard_op())?;
         let on_left = op == "Gather" || (matches!(op, "MatMul" | "Gemm") && !scope.contains_key(node.input(1)));
@@ -100,6 +128,14 @@ impl Finder<'_> {
             (Ok((row, cols)), Data::Plain(..)) => {
                 self.sites.float(&stored.name, stored.shape.clone(), groups, constant.matrix(row, &cols)?)
             }
+            (Ok((row, cols)), Data::Dequantized(weight)) => {
+                let mut matrix = weight.matrix(constant, row, &cols)?;
+                // Activations that the graph has rounded already are not rounded a second time.
+                if around.dequantized.contains(node.input(1 - input)) {
+                    matrix.activations = Precision::Float;
+                }
+                self.quantized_site(Blocks { name: stored.name.clone(), matrix, data_type: constant.data_type }, groups)
+            }
             (Ok((row, cols)), Data::Blocks(matrix)) => {
                 let in_order: Vec<_> = [row].iter().chain(&cols).map(|&axis| constant.axes[axis]).collect();
                 let blocks =
@@ -116,15 +152,23 @@ impl Finder<'_> {
         Some(Use { site, form, input, data_type: constant.data_type, source: stored.name.clone() })
     }
 
-    fn quantized_use(&mut self, node: &Node, later: &[Node], scope: &Scope) -> Option<Use> {
+    fn quantized_use(&mut self, node: &Node, around: &Neighbours, scope: &Scope) -> Option<Use> {
         let (blocks, form, op, input) = if let Some(blocks) = recognize::product(node, scope) {
             (blocks, Form::MatMulNBits, "MatMul", 1)
+        } else if around
+            .only_reader(node)
+            .is_some_and(|reader| reader.standard_op() == "Cast" && reader.int("to", 0) == i64::from(FLOAT))
+            && node.standard_op() == "MatMulInteger"
+        {
+            // In floats the sums are exact up to 2^24, and past that the cast would round them anyway.
+            let mut blocks = recognize::integer_product(node, scope)?;
+            blocks.matrix.activations = Precision::Float;
+            (blocks, Form::MatMulInteger, "MatMul", 1)
         } else {
             let mut blocks = recognize::table(node, scope)?;
             let width = blocks.matrix.cols;
             // Without its padding, a tied table is the very matrix that its product has.
-            let mut readers = later.iter().filter(|later| later.input.contains(&node.output[0]));
-            if let (Some(reader), None) = (readers.next(), readers.next()) {
+            if let Some(reader) = around.only_reader(node) {
                 blocks.matrix.cols = recognize::kept_columns(reader, scope, &blocks.matrix).unwrap_or(width);
             }
             (blocks, Form::GatherBlockQuantized(width), "Gather", 0)
@@ -136,7 +180,7 @@ impl Finder<'_> {
     }
 
     fn quantized_site(&mut self, mut blocks: Blocks, groups: usize) -> usize {
-        blocks.matrix.activations = self.activations.get(&blocks.name).copied().unwrap_or_default();
+        blocks.matrix.activations = self.activations.get(&blocks.name).copied().unwrap_or(blocks.matrix.activations);
         self.sites.quantized(&blocks.name, groups, blocks.matrix)
     }
 }

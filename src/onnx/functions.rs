@@ -1,22 +1,17 @@
 //! Inlining model-local functions, which tract ignores and which may hide weights.
 
-use super::DOMAIN;
 use super::builder::fresh_prefix;
 use super::proto::{Function, Graph, Model, Node};
+use super::{DOMAIN, MAX_DEPTH, MAX_NODES};
 use tract_core::internal::*;
 
-/// The limits on calls within calls, and on the nodes that all calls expand to.
-const MAX_DEPTH: usize = 64;
-const MAX_NODES: usize = 1_000_000;
-
 /// Replaces every call with the function's body. This crate's own functions stay.
+/// A model past the limits on size and nesting is refused.
 pub fn inline(model: &mut Model, graph: &mut Graph) -> TractResult<()> {
     let (own, functions): (Vec<_>, Vec<_>) =
         std::mem::take(&mut model.functions).into_iter().partition(|f| f.domain == DOMAIN);
     model.functions = own;
-    if functions.is_empty() {
-        return Ok(());
-    }
+
     for opset in functions.iter().flat_map(|function| &function.opset_import) {
         if model.opset_import.iter().all(|known| known.domain != opset.domain) {
             model.opset_import.push(opset.clone());
@@ -39,7 +34,7 @@ impl Inliner<'_> {
     fn expand(&mut self, nodes: Vec<Node>, depth: usize) -> TractResult<Vec<Node>> {
         ensure!(depth <= MAX_DEPTH, "its functions and subgraphs nest more than {MAX_DEPTH} deep");
         self.nodes += nodes.len();
-        ensure!(self.nodes <= MAX_NODES, "its functions expand to more than {MAX_NODES} nodes");
+        ensure!(self.nodes <= MAX_NODES, "it has more than {MAX_NODES} nodes, counting those of its functions");
         let mut expanded = Vec::new();
         for mut node in nodes {
             let Some(&function) =

@@ -2,6 +2,7 @@
 
 mod builder;
 mod constant;
+mod dequantized;
 mod document;
 mod file;
 mod find;
@@ -13,7 +14,7 @@ mod proto;
 mod recognize;
 mod rewrite;
 mod tensor;
-mod tract_ops;
+
 mod write;
 
 pub use document::Document;
@@ -28,6 +29,10 @@ const OPTIONS_KEY: &str = "tract_quant.options";
 const ACTIVATIONS_KEY: &str = "tract_quant.activations";
 
 const FORMAT_VERSION: u32 = 1;
+
+/// The limits on the nodes of a model, with its functions expanded, and on graphs and calls within each other.
+const MAX_NODES: usize = 250_000;
+const MAX_DEPTH: usize = 24;
 
 /// The domain of the functions that decode a convolution's blocks.
 const DOMAIN: &str = "tract_quant";

@@ -6,13 +6,20 @@ use tract_core::internal::*;
 
 /// Every name that a node reads, its subgraphs' reads of outer values included.
 pub fn reads(node: &Node) -> Vec<&str> {
-    let mut names: Vec<&str> = node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).collect();
+    node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(captured(node)).collect()
+}
+
+/// The outer values that a node's subgraphs read, each once.
+pub fn captured(node: &Node) -> Vec<&str> {
+    let mut names = Vec::new();
     for graph in node.subgraphs() {
         let made = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
         let local: HashSet<&str> = given(graph).chain(made).collect();
         let inner = graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| output.name.as_str()));
         names.extend(inner.filter(|name| !local.contains(name)));
     }
+    names.sort_unstable();
+    names.dedup();
     names
 }
 
@@ -25,13 +32,14 @@ fn given(graph: &Graph) -> impl Iterator<Item = &str> {
 }
 
 /// Puts each node after those that it reads from, moving as few as it can.
-pub fn sort(graph: &mut Graph, outer: &HashSet<String>) -> TractResult<()> {
+pub fn sort(graph: &mut Graph, outer: &[String]) -> TractResult<()> {
     let mut known: HashSet<&str> = given(graph).chain(outer.iter().map(String::as_str)).collect();
     let (mut order, mut waiting) = (Vec::new(), HashMap::<&str, Vec<usize>>::new());
+    let mut unseen: Vec<Vec<&str>> = graph.node.iter().map(reads).collect();
     for index in 0..graph.node.len() {
         let mut ready = vec![index];
         while let Some(index) = ready.pop() {
-            if let Some(missing) = reads(&graph.node[index]).into_iter().find(|name| !known.contains(name)) {
+            if let Some(missing) = std::iter::from_fn(|| unseen[index].pop()).find(|name| !known.contains(name)) {
                 waiting.entry(missing).or_default().push(index);
                 continue;
             }
@@ -55,8 +63,10 @@ pub fn sort(graph: &mut Graph, outer: &HashSet<String>) -> TractResult<()> {
     if let Some(output) = graph.output.iter().find(|output| !known.contains(output.name.as_str())) {
         bail!("nothing produces its output {:?}", output.name);
     }
-    let nested = graph.node.iter().any(|node| node.subgraphs().next().is_some());
-    let known: HashSet<String> = known.into_iter().filter(|_| nested).map(str::to_owned).collect();
     graph.node = order.into_iter().map(|index| std::mem::take(&mut graph.node[index])).collect();
-    graph.node.iter_mut().flat_map(Node::subgraphs_mut).try_for_each(|graph| sort(graph, &known))
+    for node in &mut graph.node {
+        let outer: Vec<String> = captured(node).into_iter().map(str::to_owned).collect();
+        node.subgraphs_mut().try_for_each(|graph| sort(graph, &outer))?;
+    }
+    Ok(())
 }

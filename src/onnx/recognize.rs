@@ -1,12 +1,13 @@
 //! Reading weights that are already in blocks: those of `forms.rs`, and other tools' like them.
 
 use super::constant::{Constant, Data, Scope, Stored};
+use super::dequantized::Dequantized;
 use super::forms::{decoder_name, site_name};
 use super::proto::Node;
-use super::tensor::{FLOAT, FLOAT16, UINT8};
+use super::tensor::{FLOAT, UINT8, is_nibbles};
 use super::{DOMAIN, MICROSOFT};
-use half::f16;
-use tract_quant_kernels::{BLOCK, Bits, Precision, QuantizedMatrix, Scales};
+
+use tract_quant_kernels::{BLOCK, Bits, HALF_BLOCK, Precision, QuantizedMatrix};
 
 /// A node's weight, under the name of its site, and the type that the node computes in.
 pub struct Blocks {
@@ -31,8 +32,25 @@ pub fn table(node: &Node, scope: &Scope) -> Option<Blocks> {
         return None;
     }
     let (bits, block) = (bits(node)?, usize::try_from(node.int("block_size", 128)).ok()?);
-    let [(rows, _), (bytes, _)] = scope.get(node.input(0))?.axes[..] else { return None };
-    read(scope, [0, 2, 3].map(|input| node.input(input)), bits, block, rows, bytes * 8 / bits as usize)
+    let (codes, inputs) = (scope.get(node.input(0))?, [0, 2, 3].map(|input| node.input(input)));
+    let [(rows, _), (len, _)] = codes.axes[..] else { return None };
+    if is_nibbles(codes.data_type) {
+        return matrix_of(&Dequantized::constant(scope, inputs, 1, block as i64)?, 0);
+    }
+    read(scope, inputs, bits, block, rows, len * 8 / bits as usize)
+}
+
+/// The weight of a `MatMulInteger` node, with its zero points and no scale.
+pub fn integer_product(node: &Node, scope: &Scope) -> Option<Blocks> {
+    let inputs = (node.standard_op() == "MatMulInteger").then(|| [node.input(1), "", node.input(3)])?;
+    let blocks = matrix_of(&Dequantized::constant(scope, inputs, 1, 0)?, 1)?;
+    Some(Blocks { data_type: super::tensor::INT32, ..blocks })
+}
+
+fn matrix_of(constant: &Constant, row: usize) -> Option<Blocks> {
+    let (Data::Dequantized(weight), 2) = (&constant.stored.data, constant.axes.len()) else { return None };
+    let (name, matrix) = (constant.stored.name.clone(), weight.matrix(constant, row, &[1 - row])?);
+    Some(Blocks { name, matrix, data_type: constant.data_type })
 }
 
 /// The output of one of this crate's decoding functions, or of the slice that drops its padding.
@@ -82,7 +100,7 @@ fn read(
     rows: usize,
     cols: usize,
 ) -> Option<Blocks> {
-    if block < 8 || !block.is_power_of_two() || rows == 0 || cols == 0 {
+    if block < HALF_BLOCK || !block.is_power_of_two() || rows == 0 || cols == 0 {
         return None;
     }
     let (codes, scales, per_row) = (scope.get(codes)?, scope.get(scales)?, cols.div_ceil(block));
@@ -92,22 +110,14 @@ fn read(
         return None;
     }
     let zero_points = if zeros.is_empty() { None } else { Some(zero_points(scope.get(zeros)?, bits, rows, per_row)?) };
-    let (data_type, scales, activations) = (scales.data_type, floats(scales)?, Precision::Per32);
+    let (data_type, scales, activations) = (scales.data_type, scales.floats()?, Precision::Per32);
     let matrix = QuantizedMatrix { rows, cols, bits, block, codes: bytes.clone(), scales, zero_points, activations };
     Some(Blocks { name: site_name(&codes.stored.name).to_owned(), matrix, data_type })
 }
 
-fn floats(constant: &Constant) -> Option<Scales> {
-    match constant.plain()? {
-        (FLOAT, bytes) => Some(Scales::F32(bytes.as_chunks().0.iter().map(|&x| f32::from_le_bytes(x)).collect())),
-        (FLOAT16, bytes) => Some(Scales::F16(bytes.as_chunks().0.iter().map(|&x| f16::from_le_bytes(x)).collect())),
-        _ => None,
-    }
-}
-
 /// Zero points are floats, or codes packed row by row.
 fn zero_points(constant: &Constant, bits: Bits, rows: usize, per_row: usize) -> Option<Vec<f32>> {
-    if let Some(points) = floats(constant) {
+    if let Some(points) = constant.floats() {
         return (constant.len() == rows * per_row)
             .then(|| (0..constant.len()).map(|index| points.get(index)).collect());
     }

@@ -141,6 +141,14 @@ impl Rewriter<'_> {
                 let y = core.product(builder, site, &x);
                 if bias.is_empty() { y } else { builder.op("Add", &[&y, &bias]) }
             }
+            Form::MatMulInteger => {
+                let mut x = float(builder, 0);
+                if !node.input(2).is_empty() {
+                    let zero = float(builder, 2);
+                    x = builder.op("Sub", &[&x, &zero]);
+                }
+                core.product(builder, site, &x)
+            }
             Form::Gemm => {
                 let mut x = float(builder, other);
                 if (node.int(["transA", "transB"][other], 0) != 0) == (other == 0) {

@@ -6,14 +6,17 @@ use prost::Message;
 use serde::Serialize;
 use tract_core::internal::*;
 use tract_onnx::pb;
-use tract_quant_kernels::FloatType;
+use tract_quant_kernels::{Bits, FloatType};
 
 pub const FLOAT: i32 = 1;
 pub const UINT8: i32 = 2;
+pub const INT8: i32 = 3;
 pub const INT32: i32 = 6;
 pub const INT64: i32 = 7;
 pub const FLOAT16: i32 = 10;
 pub const BFLOAT16: i32 = 16;
+const UINT4: i32 = 21;
+const INT4: i32 = 22;
 
 /// By type code: the name and the bits of an element. Strings have no fixed size.
 const TYPES: [(&str, usize); 25] = [
@@ -54,6 +57,45 @@ pub fn float_type(code: i32) -> Option<FloatType> {
         FLOAT16 => Some(FloatType::F16),
         BFLOAT16 => Some(FloatType::Bf16),
         _ => None,
+    }
+}
+
+pub fn datum_type(code: i32) -> TractResult<DatumType> {
+    let known = pb::tensor_proto::DataType::try_from(code).ok().and_then(|kind| kind.try_into().ok());
+    known.with_context(|| format!("tract has no element type {} ({code})", describe(code).0))
+}
+
+pub fn is_nibbles(code: i32) -> bool {
+    matches!(code, UINT4 | INT4)
+}
+
+/// The elements of a tensor of 4-bit or 8-bit integers.
+#[derive(Clone, Copy)]
+pub struct Integers<'a> {
+    pub bits: Bits,
+    signed: bool,
+    bytes: &'a [u8],
+}
+
+impl<'a> Integers<'a> {
+    pub fn new(code: i32, bytes: &'a [u8]) -> Option<Integers<'a>> {
+        let bits = if is_nibbles(code) { Bits::Four } else { Bits::Eight };
+        matches!(code, UINT8 | INT8 | UINT4 | INT4).then_some(Integers {
+            bits,
+            signed: matches!(code, INT8 | INT4),
+            bytes,
+        })
+    }
+
+    /// An element, with the middle code added if it is signed.
+    pub fn code(self, index: usize) -> u8 {
+        self.bits.code(self.bytes, index) ^ (self.bits.middle() * u8::from(self.signed))
+    }
+
+    /// The first `len` elements as bytes, and their type.
+    pub fn widened(self, len: usize) -> (i32, Vec<u8>) {
+        let bytes = (0..len).map(|index| self.code(index).wrapping_sub(self.bits.middle() * u8::from(self.signed)));
+        (if self.signed { INT8 } else { UINT8 }, bytes.collect())
     }
 }
 

@@ -23,6 +23,10 @@ pub struct Attention {
 
 op!(Attention, |_| "QuantAttention");
 
+thread_local! {
+    static HEADS: std::cell::Cell<Vec<Head>> = Default::default();
+}
+
 impl EvalOp for Attention {
     not_out_of_plan!();
 
@@ -44,18 +48,19 @@ impl EvalOp for Attention {
         );
 
         let starts = self.views.iter().zip(&inputs).map(|(view, input)| view.starts(input, ctx.symbols));
-        let starts: TVec<Vec<usize>> = starts.collect::<TractResult<_>>()?;
-        let head = |index: usize| {
-            let [q, k, v, mask] = [0, 1, 2, 3].map(|input| starts.get(input).map_or(0, |starts| starts[index]));
-            Head { q, k, v, mask }
-        };
+        let (mut starts, mut heads): (TVec<_>, _) = (starts.collect::<TractResult<_>>()?, HEADS.take());
+        heads.clear();
+        while let Some(q) = starts[0].next() {
+            let [k, v, mask] = [1, 2, 3].map(|input| starts.get_mut(input).and_then(Iterator::next).unwrap_or(0));
+            heads.push(Head { q, k, v, mask });
+        }
         let operand = |input: usize| floats(&inputs[input]).map(|values| Operand { values, stride: rows(input).1 });
         let attention = attention::Attention {
             q: operand(0)?,
             k: operand(1)?,
             v: operand(2)?,
             mask: (inputs.len() > 3).then(|| operand(3)).transpose()?,
-            heads: &(0..starts[0].len()).map(head).collect::<Vec<_>>(),
+            heads: &heads,
             interleaved: shape[self.query_axis + 1..shape.len() - 1].iter().product(),
             queries,
             keys,
@@ -67,6 +72,7 @@ impl EvalOp for Attention {
         };
         let mut out = output(&shape)?;
         with_team(|team| attention.run(self.kernel, team, floats_mut(&mut out)));
+        HEADS.set(heads);
         Ok(tvec!(out.into()))
     }
 }

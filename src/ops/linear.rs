@@ -1,6 +1,6 @@
 //! Matrix products and convolutions with constant weights, and whatever is fused into them.
 
-use super::{floats, floats_mut, op, output, pixels, window, with_team};
+use super::{Norm, floats, floats_mut, op, output, pixels, window, with_team};
 use crate::weight::{Arithmetic, Values, Weight};
 use tract_core::internal::*;
 use tract_core::ops::cnn::PoolSpec;
@@ -13,6 +13,8 @@ use tract_quant_kernels::{Activation, Affine, Input, Packed, Product, Window, mu
 #[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     pub geometry: Option<PoolSpec>,
+    /// What the input goes through first.
+    pub norm: Option<Norm>,
     pub branches: Vec<Branch>,
     pub arithmetic: Arithmetic,
 }
@@ -63,7 +65,7 @@ impl Linear {
     pub fn new(weight: Arc<Weight>, geometry: Option<PoolSpec>) -> Linear {
         let main = Projection { weight, bias: None, activation: Activation::Identity };
         let branches = vec![Branch { main, gate: None, residual: false, rectify: false }];
-        Linear { geometry, branches, arithmetic: Arithmetic::default() }
+        Linear { geometry, norm: None, branches, arithmetic: Arithmetic::default() }
     }
 
     pub fn projections(&self) -> impl Iterator<Item = &Projection> {
@@ -95,10 +97,16 @@ impl Linear {
     }
 
     /// The rows that `group` of the weights multiplies.
-    pub fn input<'a>(&self, x: &'a Tensor, group: usize) -> TractResult<Input<'a>> {
+    pub fn input<'a>(&'a self, x: &'a Tensor, group: usize) -> TractResult<Input<'a>> {
         let window = self.geometry.as_ref().map_or(Ok(Window::POINT), |spec| window(spec, x.shape()))?;
         let (channels, used) = (self.channels(), self.channels() / self.groups());
-        Ok(Input { values: floats(x)?, channels, used: group * used..(group + 1) * used, window })
+        Ok(Input {
+            values: floats(x)?,
+            channels,
+            used: group * used..(group + 1) * used,
+            window,
+            norm: self.norm.as_ref().map(Norm::on_slices),
+        })
     }
 }
 
@@ -109,31 +117,34 @@ impl EvalOp for Linear {
     not_out_of_plan!();
 
     fn eval(&self, _: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
-        let rows = self.row_shape(inputs[0].shape())?;
-        let shape = |branch: &Branch| rows.iter().copied().chain([branch.main.weight.rows()]).collect::<TVec<_>>();
-        let mut outputs: TVec<Tensor> =
-            self.branches.iter().map(|branch| output(&shape(branch))).collect::<TractResult<_>>()?;
+        let mut inputs = inputs.into_iter();
+        let x = inputs.next().context("a product has an input")?;
+        let rows = self.row_shape(x.shape())?;
+        // A residual that nothing else needs becomes the output, which halves the memory that the store touches.
+        let start = |branch: &Branch| {
+            let shape: TVec<usize> = rows.iter().copied().chain([branch.main.weight.rows()]).collect();
+            let Some(residual) = branch.residual.then(|| inputs.next()).flatten() else { return output(&shape) };
+            ensure!(residual.shape() == &*shape, "cannot add shapes {:?} and {shape:?}", residual.shape());
+            Ok(residual.into_tensor())
+        };
+        let mut outputs: TVec<Tensor> = self.branches.iter().map(start).collect::<TractResult<_>>()?;
         let packed: TVec<_> = self.projections().map(|projection| projection.weight.packed(self.arithmetic)).collect();
         for group in 0..self.groups() {
-            let (mut packed, mut residuals, mut products) = (packed.iter(), inputs[1..].iter(), TVec::new());
-            for (branch, out) in self.branches.iter().zip(&outputs) {
+            let (mut packed, mut products) = (packed.iter(), TVec::new());
+            for &Branch { ref main, ref gate, residual, rectify } in &self.branches {
                 let mut affine = |projection| Projection::affine(projection, packed.next().expect("one each"), group);
-                let (main, gate) = (affine(&branch.main), branch.gate.as_ref().map(affine));
-                let residual = if branch.residual { residuals.next() } else { None };
-                if let Some(residual) = residual {
-                    ensure!(
-                        residual.shape() == out.shape(),
-                        "cannot add shapes {:?} and {:?}",
-                        residual.shape(),
-                        out.shape()
-                    );
-                }
-                let residual = residual.map(|residual| floats(residual)).transpose()?;
-                let (out_stride, out_offset) = (branch.main.weight.rows(), group * main.weights.rows());
-                products.push(Product { main, gate, residual, rectify: branch.rectify, out_stride, out_offset });
+                let (out_stride, main, gate) = (main.weight.rows(), affine(main), gate.as_ref().map(affine));
+                products.push(Product {
+                    main,
+                    gate,
+                    residual,
+                    rectify,
+                    out_stride,
+                    out_offset: group * main.weights.rows(),
+                });
             }
             let (input, mut outputs) =
-                (self.input(&inputs[0], group)?, outputs.iter_mut().map(floats_mut).collect::<TVec<_>>());
+                (self.input(&x, group)?, outputs.iter_mut().map(floats_mut).collect::<TVec<_>>());
             with_team(|team| multiply(team, &input, &products, &mut outputs));
         }
         Ok(outputs.into_iter().map(TValue::from).collect())

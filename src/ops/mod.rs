@@ -2,7 +2,10 @@
 
 mod attention;
 mod cache;
+mod concat;
+mod control;
 mod filter;
+mod late;
 mod linear;
 mod lookup;
 mod norm;
@@ -11,7 +14,10 @@ mod view;
 
 pub use attention::Attention;
 pub use cache::Cache;
+pub use concat::Concat;
+pub use control::{Body, If, Loop};
 pub use filter::{Depthwise, Filter};
+pub use late::{Late, Pad};
 pub use linear::{Branch, Linear};
 pub use lookup::Lookup;
 pub use norm::Norm;

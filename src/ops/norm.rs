@@ -13,6 +13,12 @@ pub struct Norm {
     pub bias: Arc<[f32]>,
 }
 
+impl Norm {
+    pub fn on_slices(&self) -> rows::Norm<'_> {
+        rows::Norm { centred: self.centred, epsilon: self.epsilon, scale: &self.scale, bias: &self.bias }
+    }
+}
+
 op!(Norm, |op| if op.centred { "QuantLayerNorm" } else { "QuantRmsNorm" });
 
 impl EvalOp for Norm {
@@ -20,8 +26,7 @@ impl EvalOp for Norm {
 
     fn eval(&self, _: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
         let (x, mut out) = (floats(&inputs[0])?, output(inputs[0].shape())?);
-        let norm = rows::Norm { centred: self.centred, epsilon: self.epsilon, scale: &self.scale, bias: &self.bias };
-        with_team(|team| norm.run(self.kernel, team, x, floats_mut(&mut out)));
+        with_team(|team| self.on_slices().run(self.kernel, team, x, floats_mut(&mut out)));
         Ok(tvec!(out.into()))
     }
 }

@@ -23,7 +23,7 @@ impl EvalOp for Rotary {
         let (mut out, depth) = (output(&shape)?, shape[shape.len() - 1]);
         let operand = |input: usize| -> TractResult<_> {
             let (values, starts) = (floats(&inputs[input])?, self.views[input].starts(&inputs[input], ctx.symbols)?);
-            Ok(starts.into_iter().map(move |start| &values[start..][..depth]))
+            Ok(starts.map(move |start| &values[start..][..depth]))
         };
         for (((out, x), cos), sin) in
             floats_mut(&mut out).chunks_mut(depth).zip(operand(0)?).zip(operand(1)?).zip(operand(2)?)

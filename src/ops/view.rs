@@ -75,20 +75,48 @@ impl View {
     }
 
     /// Where each matrix starts.
-    pub fn starts(&self, tensor: &Tensor, symbols: &SymbolValues) -> TractResult<Vec<usize>> {
-        let mut starts = vec![0];
-        for (len, axis) in self.outer.iter().rev() {
-            let (len, inner) = (usize::try_from(len.eval_to_i64(symbols)?)?, starts.len());
-            let (found, stride) = self.axis(tensor, *axis);
+    pub fn starts(&self, tensor: &Tensor, symbols: &SymbolValues) -> TractResult<Starts> {
+        let axis = |(len, axis): &(TDim, Option<usize>)| {
+            let (len, (found, stride)) = (usize::try_from(len.eval_to_i64(symbols)?)?, self.axis(tensor, *axis));
             ensure!(
                 found == 1 || found == len,
                 "shape {:?} has a length of {found} where {len} is needed",
                 tensor.shape()
             );
+            Ok(Dial { len, stride, index: 0 })
+        };
+        let dials: TVec<Dial> = self.outer.iter().rev().map(axis).collect::<TractResult<_>>()?;
+        Ok(Starts { left: dials.iter().map(|dial| dial.len).product(), dials, next: 0 })
+    }
+}
 
-            starts.resize(len * inner, 0);
-            (inner..starts.len()).for_each(|index| starts[index] = starts[index - inner] + stride);
+/// An odometer over a view's outer axes, the fastest first.
+pub struct Starts {
+    dials: TVec<Dial>,
+    next: usize,
+    left: usize,
+}
+
+struct Dial {
+    len: usize,
+    stride: usize,
+    index: usize,
+}
+
+impl Iterator for Starts {
+    type Item = usize;
+
+    #[inline]
+    fn next(&mut self) -> Option<usize> {
+        let start = self.next;
+        self.left = self.left.checked_sub(1)?;
+        for dial in &mut self.dials {
+            (dial.index, self.next) = (dial.index + 1, self.next + dial.stride);
+            if dial.index < dial.len {
+                break;
+            }
+            (dial.index, self.next) = (0, self.next - dial.len * dial.stride);
         }
-        Ok(starts)
+        Some(start)
     }
 }

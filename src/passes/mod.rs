@@ -2,13 +2,17 @@
 
 mod find;
 mod fuse;
+mod grow;
 mod shield;
 mod swap;
+mod switch;
 mod wire;
 
 pub use find::find;
+pub use grow::{Growing, Value};
 pub use shield::shield_symbolic_factors;
-pub use swap::{Replacement, each_op, swap, swap_op, weights};
+pub use swap::{Replacement, each_graph, each_op, graphs, swap, swap_op, weights};
+pub use switch::{switch, take_branch};
 pub use wire::{wire, wire_conv};
 
 use crate::ops::{Attention, Linear};
@@ -17,11 +21,17 @@ use tract_core::internal::*;
 
 /// Declutters a portable graph and fuses what it can. Weights are not packed yet.
 pub fn lower(model: &mut TypedModel, arithmetic: Arithmetic) -> TractResult<()> {
-    shield_symbolic_factors(model)?;
-    model.declutter()?;
-    fuse::fuse(model, arithmetic.kernel)?;
+    each_graph(model, &mut |model| {
+        shield_symbolic_factors(model)?;
+        model.declutter()?;
+        fuse::fuse(model, fuse::RULES, arithmetic.kernel)
+    })?;
     // A float model is a reference for others, so nothing in it is rounded.
-    let quantized = model.nodes().iter().flat_map(|node| weights(&*node.op)).any(|weight| weight.as_float().is_none());
+    let quantized = graphs(model)
+        .into_iter()
+        .flat_map(TypedModel::nodes)
+        .flat_map(|node| weights(&*node.op))
+        .any(|weight| weight.as_float().is_none());
     each_op(model, &mut |op| {
         if let Some(linear) = op.downcast_mut::<Linear>() {
             linear.arithmetic = arithmetic;
@@ -30,4 +40,10 @@ pub fn lower(model: &mut TypedModel, arithmetic: Arithmetic) -> TractResult<()> 
         }
     });
     Ok(())
+}
+
+/// Makes the last fusions of a lowered graph, and optimizes the ops that stayed with tract.
+pub fn finish(model: &mut TypedModel, kernel: tract_quant_kernels::Kernel) -> TractResult<()> {
+    each_graph(model, &mut |model| fuse::fuse(model, fuse::LAST_RULES, kernel))?;
+    model.optimize()
 }

@@ -1,7 +1,7 @@
 //! Putting encoded weights in the place of float ones.
 
 use crate::encode::Encoded;
-use crate::ops::{Attention, Linear, Lookup};
+use crate::ops::{Attention, Body, If, Linear, Lookup, Loop};
 use crate::weight::{Values, Weight};
 use tract_core::internal::*;
 use tract_core::ops::logic::IfThenElse;
@@ -36,7 +36,30 @@ pub fn each_op(model: &mut TypedModel, visit: &mut dyn FnMut(&mut dyn TypedOp)) 
     }
 }
 
+/// Visits a graph, and then the bodies of its `If` and `Loop` ops. tract's own ops look after theirs.
+pub fn each_graph(
+    model: &mut TypedModel,
+    visit: &mut dyn FnMut(&mut TypedModel) -> TractResult<()>,
+) -> TractResult<()> {
+    visit(model)?;
+    let own = model.nodes_mut().iter_mut().filter(|node| node.op_is::<If>() || node.op_is::<Loop>());
+    own.flat_map(|node| bodies(&mut *node.op)).try_for_each(|body| each_graph(body, visit))
+}
+
+/// The graphs that [`each_graph`] visits.
+pub fn graphs(model: &TypedModel) -> Vec<&TypedModel> {
+    let branches = model.nodes().iter().filter_map(|node| node.op_as::<If>()).flat_map(|op| &op.bodies);
+    let loops = model.nodes().iter().filter_map(|node| Some(&node.op_as::<Loop>()?.body));
+    [model].into_iter().chain(branches.chain(loops).flat_map(|body| graphs(body.model()))).collect()
+}
+
 pub fn bodies(op: &mut dyn TypedOp) -> Vec<&mut TypedModel> {
+    if op.is::<If>() {
+        return op.downcast_mut::<If>().into_iter().flat_map(|op| &mut op.bodies).map(Body::model_mut).collect();
+    }
+    if op.is::<Loop>() {
+        return op.downcast_mut::<Loop>().map(|op| op.body.model_mut()).into_iter().collect();
+    }
     if op.is::<Scan>() {
         return op.downcast_mut::<Scan>().map(|scan| &mut scan.body).into_iter().collect();
     }

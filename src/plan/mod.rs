@@ -17,6 +17,7 @@ use crate::format::Format;
 use crate::graph::guard;
 use crate::progress::Progress;
 use crate::site::{Reason, Site};
+use refine::{Refiner, Setback};
 use tract_core::internal::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,13 +64,15 @@ pub fn plan(subject: &Subject, options: &Options, progress: &dyn Progress) -> Tr
     if options.calibration == Calibration::None {
         return Plan::unchecked(subject, options, choices, "Nothing was checked, as no model was run.".into());
     }
-    let problem = match refine::Refiner::new(subject, options, &choices, progress)? {
-        Err(problem) => problem,
-        Ok(refiner) => match guard(|| refiner.refine(choices.clone())) {
-            Ok(plan) => return check_error(options, plan),
-            Err(problem) if options.calibration == Calibration::Generated => problem,
-            Err(problem) => return Err(problem),
-        },
+    let refined = Refiner::new(subject, options, &choices, progress)
+        .and_then(|refiner| Ok(guard(|| refiner.refine(choices.clone()))?));
+    let problem = match refined {
+        Ok(plan) => return check_error(options, plan),
+        Err(Setback::Options(fault)) => return Err(fault),
+        Err(Setback::Run(fault)) if options.calibration != Calibration::Generated => {
+            return Err(fault.context("cannot calibrate the model on these samples"));
+        }
+        Err(Setback::Run(problem) | Setback::Unmeasurable(problem)) => problem,
     };
     let mut note = format!("Nothing was checked, as the model cannot be measured: {problem:#}.");
     if choices.iter().any(|choice| choice.free) {

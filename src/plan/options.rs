@@ -49,6 +49,8 @@ pub struct Options {
     pub max_size: Option<usize>,
     /// KL divergence for logits, and relative error for any other output.
     pub max_error: Option<f64>,
+    /// In bytes, about the most that calibrating may take. By default, three quarters of the machine's.
+    pub max_memory: Option<usize>,
     /// Sizes for the symbolic dimensions of generated inputs, by name.
     pub dims: Vec<(String, usize)>,
     /// By default, `tokenizer.json` beside the model.

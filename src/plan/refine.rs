@@ -2,7 +2,7 @@
 
 use super::allocate::Ladder;
 use super::{Calibration, Choice, Options, Plan, Subject};
-use crate::calibrate::{Drawn, Likeness, Reference, Rig, Target, damages, draw, walk};
+use crate::calibrate::{Drawn, Likeness, Reference, Rig, Room, Target, damages, draw, usual_limit, walk};
 use crate::encode::{self, Encoded};
 use crate::evaluate::{OutputError, worst_damage, worst_error};
 use crate::format::Format;
@@ -70,6 +70,21 @@ pub struct Refiner<'a> {
     second_opinion: Option<Reference>,
 }
 
+/// Why there is no checked plan.
+pub enum Setback {
+    Options(TractError),
+    /// The model did not run on the samples.
+    Run(TractError),
+    /// It ran, and its outputs show nothing.
+    Unmeasurable(TractError),
+}
+
+impl From<TractError> for Setback {
+    fn from(error: TractError) -> Setback {
+        Setback::Run(error)
+    }
+}
+
 /// Blocks for some choices, and their error.
 struct Attempt {
     encoded: Vec<Option<Encoded>>,
@@ -78,23 +93,20 @@ struct Attempt {
 }
 
 impl<'a> Refiner<'a> {
-    /// The inner error is why the model cannot be run or checked. The outer is a fault in the options
-    /// or the user's samples.
     pub fn new(
         subject: &'a Subject,
         options: &'a Options,
         choices: &[Choice],
         progress: &'a dyn Progress,
-    ) -> TractResult<TractResult<Refiner<'a>>> {
+    ) -> Result<Refiner<'a>, Setback> {
         let plain = Plain { sites: subject.sites, encoded: subject.sites.iter().map(|_| Default::default()).collect() };
-        let mut rig = match guard(|| Rig::new((subject.graph)()?, &options.settings, &[])) {
-            Ok(rig) => rig,
-            Err(problem) if options.calibration == Calibration::Generated => return Ok(Err(problem)),
-            Err(problem) => {
-                return Err(problem.context("the model cannot be run, so it cannot be calibrated on samples"));
-            }
-        };
-        rig.interface.pin(&options.dims)?;
+        let limit = options.max_memory.unwrap_or_else(usual_limit);
+        let room = Room::within(limit, subject.sites).map_err(|needed| {
+            anyhow!("that needs {} MB of memory, and has {}", needed / 1_000_000 + 1, limit / 1_000_000)
+        })?;
+        let rig = guard(|| Rig::new((subject.graph)()?, &options.settings, &[], room));
+        let mut rig = rig.context("it cannot be run")?;
+        rig.interface.pin(&options.dims).map_err(Setback::Options)?;
         let given = match &options.calibration {
             Calibration::Samples(all) => Some(
                 all.iter()
@@ -104,21 +116,15 @@ impl<'a> Refiner<'a> {
             _ => None,
         };
         let given = given.map(Iterator::collect::<TractResult<Vec<_>>>).transpose()?;
-        let prepared = guard(|| {
-            let quick = || plain.replacements(&plain.all(choices));
-            let Drawn { origin, likeness, fit, check, second_opinion } =
-                draw(&rig, &options.source(), given.as_deref(), &quick, progress)?;
-            let second_opinion = rig.reference(second_opinion).ok().filter(|reference| !reference.samples.is_empty());
-            Ok((origin, likeness, fit, rig.reference(check)?, second_opinion))
-        });
-        let (origin, likeness, fit, reference, second_opinion) = match prepared {
-            Err(problem) if options.calibration == Calibration::Generated => return Ok(Err(problem)),
-            prepared => prepared?,
-        };
+        let quick = || plain.replacements(&plain.all(choices));
+        let Drawn { origin, likeness, fit, check, second_opinion } =
+            guard(|| draw(&rig, &options.source(), given.as_deref(), &quick, progress))?;
+        let second_opinion = rig.reference(second_opinion).ok().filter(|reference| !reference.samples.is_empty());
+        let reference = rig.reference(check)?;
         if let Some(problem) = rig.obstacle(&reference)? {
-            return Ok(Err(anyhow!(problem)));
+            return Err(Setback::Unmeasurable(anyhow!(problem)));
         }
-        Ok(Ok(Refiner { subject, options, progress, plain, rig, origin, likeness, fit, reference, second_opinion }))
+        Ok(Refiner { subject, options, progress, plain, rig, origin, likeness, fit, reference, second_opinion })
     }
 
     pub fn refine(self, mut choices: Vec<Choice>) -> TractResult<Plan> {
@@ -157,6 +163,13 @@ impl<'a> Refiner<'a> {
                 "Calibration did no better than scale search on held-out inputs, so the blocks are from scale search."
                     .into(),
             );
+        }
+        if self.rig.room != Room::AMPLE {
+            notes.push(format!(
+                "To fit in memory, calibration kept {:.0}% of its usual inputs{}.",
+                100.0 * self.rig.room.share,
+                if self.rig.room.frugal { ", and read each weight as it was needed" } else { "" }
+            ));
         }
         if self.second_opinion.is_some() {
             notes.push("There are few distinct samples, so the error on them says little about other inputs.".into());

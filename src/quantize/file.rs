@@ -143,6 +143,10 @@ fn load_back(path: &Path, checked: &Checked, report: &mut Report, progress: &dyn
         Ok(judged.iter().map(|&at| outputs[at].clone()).collect())
     };
     report.set_errors(settings.pool()?.install(|| rig.measure(reference, progress, &run))?);
+    // Without its panels at hand, the float model would be timed unfairly.
+    if rig.room.frugal {
+        return Ok(());
+    }
     let size = |sample: &&crate::samples::Sample| sample.inputs.iter().map(|input| input.len()).sum::<usize>();
     let sample = reference.samples.iter().max_by_key(size).context("there are samples")?;
     let float = settings.plan(rig.lowered.clone(), &RunOptions::default())?;

@@ -6,11 +6,13 @@
 mod attention;
 mod attention_output;
 mod broadcast;
+mod concat;
 mod epilogue;
 mod filter;
 mod merge;
 mod norm;
 mod pattern;
+mod prologue;
 mod reshape;
 mod rotary;
 
@@ -20,7 +22,7 @@ use tract_quant_kernels::Kernel;
 /// Looks at one node. The nodes of its patch are looked at in turn, so a rule may take one step.
 type Rule = fn(Kernel, &TypedModel, &TypedNode) -> TractResult<Option<TypedModelPatch>>;
 
-const RULES: [(&str, Rule); 10] = [
+pub const RULES: &[(&str, Rule)] = &[
     ("broadcast", broadcast::sink),
     ("rotary", rotary::detect),
     ("attention", attention::detect),
@@ -28,13 +30,17 @@ const RULES: [(&str, Rule); 10] = [
     ("norm", norm::detect),
     ("norm affine", norm::absorb),
     ("filter", filter::detect),
+    ("bias", epilogue::absorb),
     ("reshape", reshape::hoist),
     ("epilogue", epilogue::absorb),
     ("merge", merge::siblings),
 ];
 
-pub fn fuse(model: &mut TypedModel, kernel: Kernel) -> TractResult<()> {
-    for (name, rule) in RULES {
+/// Rules that would hide from calibration and decoding what they look for, and so wait until a graph is to be run.
+pub const LAST_RULES: &[(&str, Rule)] = &[("prologue", prologue::absorb), ("concat", concat::detect)];
+
+pub fn fuse(model: &mut TypedModel, rules: &[(&str, Rule)], kernel: Kernel) -> TractResult<()> {
+    for (name, rule) in rules {
         let (mut id, before) = (0, model.nodes().len());
         while id < model.nodes().len() {
             let patch =

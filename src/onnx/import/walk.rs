@@ -1,0 +1,241 @@
+//! Going through a graph's nodes, each of which is wired in a small graph of its own and then kept.
+
+use super::stock::Stock;
+use super::{ops, sites};
+use crate::onnx::proto::{Graph, Node, Tensor as Stored};
+use crate::onnx::tensor::is_nibbles;
+use crate::onnx::{Document, MAX_NODES};
+use crate::passes::{Growing, Value, wire};
+use std::collections::HashSet;
+use tract_core::internal::*;
+use tract_core::ops::cast::cast;
+use tract_core::optim::CONST_FOLD_MEM_BUDGET;
+
+/// The values that a node can see.
+#[derive(Default)]
+pub struct Scope {
+    values: HashMap<String, Value>,
+    /// The constants whose elements have four bits in the file, and eight here.
+    nibbles: HashSet<String>,
+}
+
+impl Scope {
+    pub fn set(&mut self, name: &str, value: Value) {
+        self.values.insert(name.to_owned(), value);
+    }
+
+    pub fn get(&self, name: &str) -> TractResult<Value> {
+        self.values.get(name).cloned().with_context(|| format!("nothing produces {name:?}"))
+    }
+
+    /// The part of it that has these names.
+    pub fn part(&self, names: &[&str]) -> TractResult<Scope> {
+        let values = names.iter().map(|&name| Ok((name.to_owned(), self.get(name)?))).collect::<TractResult<_>>()?;
+        let nibbles = names.iter().filter_map(|&name| self.nibbles.get(name).cloned()).collect();
+        Ok(Scope { values, nibbles })
+    }
+}
+
+pub struct Importer<'a> {
+    document: &'a Document,
+    stock: Stock,
+    pub symbols: &'a SymbolScope,
+    /// The symbols of the model's inputs.
+    given: Vec<Symbol>,
+    /// Nodes so far. It makes their names unique.
+    count: usize,
+}
+
+/// One node, and the graph that it is wired in.
+pub struct Wiring<'a> {
+    pub node: &'a Node,
+    pub opset: i64,
+    pub name: String,
+    pub model: TypedModel,
+    /// `None` where the node leaves one out.
+    pub inputs: TVec<Option<OutletId>>,
+}
+
+impl Wiring<'_> {
+    pub fn input(&self, index: usize) -> TractResult<OutletId> {
+        self.optional(index).with_context(|| format!("its input {index} is missing"))
+    }
+
+    pub fn optional(&self, index: usize) -> Option<OutletId> {
+        self.inputs.get(index).copied().flatten()
+    }
+
+    pub fn fact(&self, outlet: OutletId) -> &TypedFact {
+        &self.model.node(outlet.node).outputs[outlet.slot].fact
+    }
+
+    /// Whether it is a constant with symbols in it.
+    pub fn is_symbolic(&self, outlet: OutletId) -> bool {
+        self.fact(outlet).datum_type.is_tdim() && self.fact(outlet).konst.is_some()
+    }
+
+    pub fn op(&mut self, op: impl Into<Box<dyn TypedOp>>, inputs: &[OutletId]) -> TractResult<OutletId> {
+        wire(&mut self.model, &self.name, op, inputs)
+    }
+
+    pub fn constant(&mut self, value: Tensor) -> TractResult<OutletId> {
+        self.model.add_const(format!("{}.constant", self.name), value)
+    }
+
+    pub fn cast(&mut self, x: OutletId, to: DatumType) -> TractResult<OutletId> {
+        if self.fact(x).datum_type == to {
+            Ok(x)
+        } else {
+            wire(&mut self.model, &format!("{}.input", self.name), cast(to), &[x])
+        }
+    }
+
+    /// Gives each node whose inputs are constant its value, if that is small.
+    fn fold(&mut self) {
+        for id in 0..self.model.nodes().len() {
+            let node = self.model.node(id);
+            let small = |fact: &TypedFact| {
+                fact.shape.as_concrete().is_some_and(|shape| {
+                    shape.iter().fold(fact.datum_type.size_of() as u64, |bytes, &dim| bytes.saturating_mul(dim as u64))
+                        <= CONST_FOLD_MEM_BUDGET
+                })
+            };
+            if node.inputs.is_empty()
+                || !node.outputs.iter().all(|output| output.fact.konst.is_none() && small(&output.fact))
+            {
+                continue;
+            }
+            let value = |&input: &OutletId| {
+                self.fact(input).konst.clone().filter(|k| k.is_plain_ram()).map(|k| k.into_tvalue())
+            };
+            // What fails here is left for the run, which may have the symbols that it needs.
+            if let Some(Ok(Some(values))) =
+                node.inputs.iter().map(value).collect::<Option<_>>().map(|inputs| node.op.eval_out_of_plan(inputs))
+            {
+                for (output, value) in self.model.node_mut(id).outputs.iter_mut().zip(values) {
+                    output.fact.konst = Some(value.into_arc_tensor());
+                }
+            }
+        }
+    }
+}
+
+/// Between shapes, these give shapes. With other integers they give plain ones, which are many times faster.
+const ARITHMETIC: [&str; 13] = [
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Min",
+    "Max",
+    "Equal",
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+    "Where",
+];
+
+impl<'a> Importer<'a> {
+    pub fn new(document: &'a Document, symbols: &'a SymbolScope) -> Importer<'a> {
+        Importer {
+            document,
+            stock: Stock::new(document.file.opset(), symbols),
+            symbols,
+            given: symbols.all_symbols(),
+            count: 0,
+        }
+    }
+
+    /// Adds the graph's nodes to `target`, and returns its outputs. `scope` has its inputs.
+    pub fn graph(&mut self, graph: &Graph, target: &mut Growing, mut scope: Scope) -> TractResult<Vec<Value>> {
+        for tensor in &graph.initializer {
+            self.define(&tensor.name, tensor, &mut scope).with_context(|| format!("tensor {:?}", tensor.name))?;
+        }
+        for node in &graph.node {
+            self.count += 1;
+            // A loop's body is gone through again for each shape that turns out to vary.
+            ensure!(self.count <= 8 * MAX_NODES, "its loops nest too deeply to be typed");
+            self.node(node, target, &mut scope)
+                .with_context(|| format!("node {:?} ({})", node.label(), node.op_type))?;
+        }
+        graph.output.iter().map(|output| scope.get(&output.name)).collect()
+    }
+
+    fn define(&self, name: &str, tensor: &Stored, scope: &mut Scope) -> TractResult<()> {
+        scope.set(name, Value::Constant(self.stock.tensor(tensor)?.into()));
+        scope.nibbles.extend(is_nibbles(tensor.data_type).then(|| name.to_owned()));
+        Ok(())
+    }
+
+    pub fn name(&self, node: &Node) -> String {
+        format!("{} ({})", node.label(), self.count)
+    }
+
+    fn node(&mut self, node: &Node, target: &mut Growing, scope: &mut Scope) -> TractResult<()> {
+        let stored = node.attribute("value").and_then(|value| value.t.as_deref());
+        let values = match (node.standard_op(), stored, node.output.first()) {
+            ("Constant", Some(tensor), Some(name)) => return self.define(name, tensor, scope),
+            ("If", ..) => self.branch(node, target, scope)?,
+            ("Loop", ..) => self.repeat(node, target, scope)?,
+            ("Scan", ..) => self.scan(node, target, scope)?,
+            _ => self.plain(node, target, scope)?,
+        };
+        let names = node.output.iter().filter(|name| !name.is_empty() || node.subgraphs().next().is_some());
+        names.zip(values).for_each(|(name, value)| scope.set(name, value));
+        Ok(())
+    }
+
+    fn plain(&mut self, node: &Node, target: &mut Growing, scope: &Scope) -> TractResult<Vec<Value>> {
+        let op = node.op_type.as_str();
+        ensure!(
+            matches!(op, "DequantizeLinear" | "Cast") || !node.input.iter().any(|name| scope.nibbles.contains(name)),
+            "tract cannot compute it on 4-bit integers"
+        );
+        let (name, opset) = (self.name(node), self.document.file.opset());
+        let mut wiring = Wiring { node, opset, name, model: Growing::new(self.symbols).model, inputs: tvec!() };
+        let mut known = HashMap::new();
+        for (index, name) in node.input.iter().enumerate() {
+            let outlet = match (!name.is_empty()).then(|| scope.get(name)).transpose()? {
+                Some(Value::Constant(tensor)) => Some(wiring.model.add_const(index.to_string(), tensor)?),
+                Some(Value::Wire(outlet)) => {
+                    let source =
+                        wiring.model.add_source(format!("{index} in"), target.model.outlet_fact(outlet)?.clone())?;
+                    known.insert(source, outlet);
+                    Some(source)
+                }
+                None => None,
+            };
+            wiring.inputs.push(outlet);
+        }
+        for index in (0..wiring.inputs.len()).filter(|_| ARITHMETIC.contains(&op) && !known.is_empty()) {
+            if let Some(x) = wiring.optional(index).filter(|&x| wiring.fact(x).datum_type.is_tdim()) {
+                wiring.inputs[index] = Some(wiring.cast(x, DatumType::I64)?);
+            }
+        }
+        let outputs = match sites::wire(&mut wiring, &self.document.sites)?
+            .map_or_else(|| ops::wire(&mut wiring), |y| Ok(Some(y)))?
+        {
+            Some(y) => tvec!(y),
+            None => self.stock.wire(&mut wiring)?,
+        };
+        ops::mend(&mut wiring, &self.given);
+        wiring.fold();
+        outputs.into_iter().map(|y| Ok(without_needless_symbols(target.graft(&wiring.model, y, &mut known)?))).collect()
+    }
+}
+
+fn without_needless_symbols(value: Value) -> Value {
+    match &value {
+        Value::Constant(tensor) if tensor.datum_type().is_tdim() => {
+            let plain =
+                tensor.to_plain_array_view::<TDim>().is_ok_and(|dims| dims.iter().all(|dim| dim.as_i64().is_some()));
+            plain
+                .then(|| tensor.cast_to::<i64>().ok())
+                .flatten()
+                .map_or(value.clone(), |ints| Value::Constant(ints.into_owned().into()))
+        }
+        _ => value,
+    }
+}
