@@ -2,10 +2,10 @@
 
 use crate::graph::{self, Past, guard};
 use crate::interface::{Extent, Interface};
-use crate::onnx::{Document, File};
-use crate::ops::{Attention, Cache, Linear, floats};
+use crate::ops::{Attention, Cache, Linear, Norm, floats};
 use crate::passes::{self, wire};
 use crate::runtime::Settings;
+use crate::stored::Stored;
 use std::path::Path;
 use tract_core::internal::*;
 use tract_core::ops::array::Slice;
@@ -48,8 +48,8 @@ enum Memory {
 
 impl Decoder {
     pub fn load(path: impl AsRef<Path>, settings: &Settings) -> TractResult<Decoder> {
-        let document = Document::new(File::open(path.as_ref())?)?;
-        let decoder = guard(|| Decoder::new(settings.lower_document(&document)?, settings));
+        let stored = Stored::open(path.as_ref())?;
+        let decoder = guard(|| Decoder::new(settings.lower_stored(&stored)?, settings));
         decoder.with_context(|| format!("cannot generate with {}", path.as_ref().display()))
     }
 
@@ -138,16 +138,36 @@ pub(crate) fn logits_position(model: &TypedModel, interface: &Interface) -> Opti
         .find(|&at| model.output_fact(at).is_ok_and(|fact| fact.rank() == 3 && fact.shape[2] == vocabulary))
 }
 
+/// Has the logits, and whatever serves them alone position by position, computed for the last position only.
 fn last_row_only(model: &mut TypedModel, position: usize) -> TractResult<()> {
-    let node = model.node(model.outputs[position].node).clone();
-    let head =
-        node.op_as::<Linear>().filter(|op| op.geometry.is_none() && node.inputs.len() == 1 && node.outputs.len() == 1);
-    let x = if head.is_some() { node.inputs[0] } else { model.outputs[position] };
-    let end = model.outlet_fact(x)?.shape[1].clone();
-    let mut y = wire(model, "last_position", Slice { axis: 1, start: end.clone() - 1, end }, &[x])?;
-    if let Some(head) = head {
-        y = wire(model, &node.name, head.clone(), &[y])?;
+    let (logits, mut narrowed) = (model.outputs[position], vec![]);
+    for node in model.eval_order()?.into_iter().rev().map(|id| model.node(id)) {
+        let by_row = node.op_is::<Norm>() || node.op_as::<Linear>().is_some_and(|op| op.geometry.is_none());
+        let Some(output) =
+            node.outputs.first().filter(|output| by_row && node.outputs.len() == 1 && output.fact.rank() == 3)
+        else {
+            continue;
+        };
+        let alone = output.successors.iter().all(|inlet| narrowed.contains(&inlet.node));
+        if alone && (node.id == logits.node || !output.successors.is_empty()) {
+            narrowed.push(node.id);
+        }
     }
+    let mut last = HashMap::<OutletId, OutletId>::new();
+    let last_of = |model: &mut TypedModel, last: &HashMap<_, _>, x: OutletId| {
+        let end = model.outlet_fact(x)?.shape[1].clone();
+        last.get(&x).map_or_else(
+            || wire(model, "last_position", Slice { axis: 1, start: end.clone() - 1, end }, &[x]),
+            |&known| Ok(known),
+        )
+    };
+    for id in narrowed.into_iter().rev() {
+        let node = model.node(id).clone();
+        let inputs: Vec<OutletId> =
+            node.inputs.iter().map(|&x| last_of(model, &last, x)).collect::<TractResult<_>>()?;
+        last.insert(id.into(), wire(model, &node.name, node.op, &inputs)?);
+    }
+    let y = last_of(model, &last, logits)?;
     model.outputs[position] = wire(model, "logits.f32", tract_core::ops::cast::cast(DatumType::F32), &[y])?;
     Ok(())
 }

@@ -3,7 +3,37 @@
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
-use tract_quant_kernels::{BLOCK, Bits};
+use tract_core::internal::*;
+use tract_quant_kernels::{BLOCK, Bits, Precision};
+
+/// The version of the files that this crate writes, and the keys that it adds to a model's metadata.
+pub(crate) const FORMAT_VERSION: u32 = 1;
+pub(crate) const VERSION_KEY: &str = "tract_quant.format_version";
+pub(crate) const OPTIONS_KEY: &str = "tract_quant.options";
+
+pub(crate) fn check_version(version: &str) -> TractResult<()> {
+    ensure!(
+        version.parse().is_ok_and(|version: u32| version <= FORMAT_VERSION),
+        "it has format version {version:?}, and this tract-quant reads up to {FORMAT_VERSION}; upgrade it"
+    );
+    Ok(())
+}
+
+/// A file's word for each [`Precision`].
+const PRECISIONS: [(Precision, &str); 3] =
+    [(Precision::Float, "f32"), (Precision::Per32, "int8/32"), (Precision::Per128, "int8/128")];
+
+pub(crate) fn precision_name(precision: Precision) -> &'static str {
+    PRECISIONS[precision as usize].1
+}
+
+pub(crate) fn parse_precision(word: &str) -> TractResult<Precision> {
+    PRECISIONS
+        .iter()
+        .find(|known| known.1 == word)
+        .map(|known| known.0)
+        .with_context(|| format!("the activation choice {word:?} is unknown"))
+}
 
 /// How `quantize` stores a weight, from smallest to largest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,6 +54,11 @@ impl Format {
             Format::Q8_0 => Some(Bits::Eight),
             Format::Float => None,
         }
+    }
+
+    /// What a matrix takes in it.
+    pub(crate) fn bytes(self, rows: usize, cols: usize) -> usize {
+        self.bits().map_or(4 * rows * cols, |bits| block_bytes(bits, rows, cols))
     }
 }
 

@@ -6,6 +6,24 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tract_core::internal::*;
 use tract_core::ops::array::TypedConcat;
 
+/// The declared name, type and shape of an input or output.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Signature {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub element_type: String,
+    /// Numbers, or the names of symbolic dimensions.
+    pub shape: Vec<serde_json::Value>,
+}
+
+impl Signature {
+    pub(crate) fn of(name: String, fact: &TypedFact) -> Signature {
+        let shape =
+            fact.shape.iter().map(|dim| dim.as_i64().map_or_else(|| dim.to_string().into(), Into::into)).collect();
+        Signature { name, element_type: format!("{:?}", fact.datum_type).to_lowercase(), shape }
+    }
+}
+
 /// Outlet labels cannot serve: one outlet may be two outputs, and tract's passes drop labels.
 const OUTPUT_NAMES: &str = "tract_quant.output_names";
 

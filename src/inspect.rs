@@ -1,10 +1,11 @@
 //! What a model file holds.
 
-use crate::graph::{guard, quantized_share};
+use crate::format::precision_name;
+use crate::graph::{Signature, guard, quantized_share};
 use crate::interface::Interface;
-use crate::onnx::{Document, File, Signature, precision_name};
 use crate::passes;
 use crate::site::{Reason, Site};
+use crate::stored::{Declared, Stored};
 use crate::weight::{Arithmetic, Values};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -16,7 +17,8 @@ use tract_core::internal::*;
 pub struct Inspection {
     /// With its external data.
     pub bytes: usize,
-    pub opset: i64,
+    /// NNEF has none.
+    pub opset: Option<i64>,
     pub inputs: Vec<Signature>,
     pub outputs: Vec<Signature>,
     pub metadata: BTreeMap<String, String>,
@@ -56,14 +58,14 @@ impl WeightInfo {
 
 /// The files that make up the model at `path`: itself, then those of its external data.
 pub fn files_of(path: impl AsRef<Path>) -> TractResult<Vec<PathBuf>> {
-    Ok(File::open(path.as_ref())?.paths().map(Path::to_owned).collect())
+    Ok(Stored::open(path.as_ref())?.paths())
 }
 
-/// Describes the ONNX file at `path`. `dims` fixes symbolic dimensions for counting multiply-adds.
+/// Describes the model at `path`. `dims` fixes symbolic dimensions for counting multiply-adds.
 pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<Inspection> {
-    let document = Document::new(File::open(path.as_ref())?)?;
+    let stored = Stored::open(path.as_ref())?;
     let lowered = guard(|| {
-        let mut model = document.import()?;
+        let mut model = stored.import()?;
         passes::lower(&mut model, Arithmetic::default())?;
         Ok(model)
     });
@@ -74,17 +76,17 @@ pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<
         }
         Err(error) => (None, Some(format!("{error:#}"))),
     };
-    let Document { file, sites, .. } = &document;
+    let (sites, Declared { inputs, outputs, metadata, opset }) = guard(|| Ok((stored.sites()?, stored.declared()?)))?;
     let quantized: usize =
         sites.iter().filter(|site| site.reason == Some(Reason::AlreadyQuantized)).map(|site| site.bytes).sum();
     Ok(Inspection {
-        bytes: file.len(),
-        opset: file.opset(),
-        inputs: file.inputs(),
-        outputs: file.outputs(),
-        metadata: file.metadata().into_iter().collect(),
+        bytes: stored.len(),
+        opset,
+        inputs,
+        outputs,
+        metadata: metadata.into_iter().collect(),
         tensors: sites.iter().map(WeightInfo::new).collect(),
-        quantized_bytes_share: quantized as f64 / file.len() as f64,
+        quantized_bytes_share: quantized as f64 / stored.len() as f64,
         quantized_macs_share,
         problem,
     })

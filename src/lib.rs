@@ -49,8 +49,12 @@ mod decoder;
 pub mod hub;
 mod inspect;
 mod interface;
+mod mapped;
+mod nnef;
+#[cfg(feature = "onnx")]
 mod onnx;
 mod runtime;
+mod stored;
 #[cfg(feature = "text")]
 pub mod text;
 
@@ -72,9 +76,9 @@ pub mod samples;
 pub use calibrate::{Comparison, SiteDamage, compare};
 pub use decoder::{Decoder, Sampler};
 pub use format::Format;
-pub use graph::{input_names, output_names};
+pub use graph::{Signature, input_names, output_names};
 pub use inspect::{Inspection, WeightInfo, files_of, inspect};
-pub use onnx::Signature;
+
 #[cfg(feature = "quantize")]
 pub use plan::{Calibration, Options};
 pub use progress::{Progress, Silent};
@@ -83,10 +87,15 @@ pub use quantize::{Quantize, Report, TensorReport, default_output, quantize_file
 pub use runtime::{QuantRuntime, Settings, import, load, load_bytes};
 pub use site::Reason;
 
+#[cfg(feature = "onnx")]
+pub use tract_onnx;
 pub use tract_quant_kernels as kernels;
-pub use {tract_core, tract_linalg, tract_onnx};
+pub use {tract_core, tract_linalg, tract_nnef};
 
-/// tract's own prelude, with its ONNX importer.
+/// tract's own prelude, with its ONNX importer where that feature is on.
 pub mod prelude {
+    #[cfg(not(feature = "onnx"))]
+    pub use tract_core::prelude::*;
+    #[cfg(feature = "onnx")]
     pub use tract_onnx::prelude::*;
 }

@@ -1,10 +1,10 @@
 //! From a file or a portable graph to something that runs.
 
 use crate::graph::guard;
-use crate::onnx::{Document, File};
 use crate::ops::Linear;
-use crate::passes;
-use crate::weight::Arithmetic;
+use crate::passes::{self, Replacement};
+use crate::stored::Stored;
+use crate::weight::{Arithmetic, Values, Weight};
 use bytes::Bytes;
 use rayon::ThreadPool;
 use rayon::prelude::*;
@@ -33,33 +33,33 @@ pub struct Settings {
     pub float_activations: bool,
 }
 
-/// Loads an ONNX file, quantized or not, with the default [`Settings`].
+/// Loads an ONNX or NNEF file, quantized or not, with the default [`Settings`].
 pub fn load(path: impl AsRef<Path>) -> TractResult<Arc<TypedRunnableModel>> {
     Settings::default().load(path)
 }
 
-/// Loads an ONNX model from memory, such as a `Vec<u8>` or the slice of `include_bytes!`.
+/// Loads an ONNX or NNEF model from memory, such as a `Vec<u8>` or the slice of `include_bytes!`.
 pub fn load_bytes(bytes: impl Into<Bytes>) -> TractResult<Arc<TypedRunnableModel>> {
     Settings::default().load_bytes(bytes)
 }
 
-/// Reads an ONNX file into a tract graph, including the exports that tract's own importer refuses.
-/// Nothing is optimized, and the weights stay in the mapped file.
+/// Reads an ONNX or NNEF file into a tract graph, including the exports that tract's own importer refuses.
+/// Nothing is optimized.
 pub fn import(path: impl AsRef<Path>) -> TractResult<TypedModel> {
-    let document = Document::new(File::open(path.as_ref())?)?;
-    guard(|| document.import())
+    let stored = Stored::open(path.as_ref())?;
+    guard(|| stored.import())
 }
 
 impl Settings {
     /// As [`load`], with these settings.
     pub fn load(&self, path: impl AsRef<Path>) -> TractResult<Arc<TypedRunnableModel>> {
-        let document = Document::new(File::open(path.as_ref())?)?;
-        self.load_document(&document).with_context(|| format!("cannot run {}", path.as_ref().display()))
+        let stored = Stored::open(path.as_ref())?;
+        self.load_stored(&stored).with_context(|| format!("cannot run {}", path.as_ref().display()))
     }
 
     /// As [`load_bytes`], with these settings.
     pub fn load_bytes(&self, bytes: impl Into<Bytes>) -> TractResult<Arc<TypedRunnableModel>> {
-        self.load_document(&Document::new(File::from_bytes(bytes.into())?)?)
+        self.load_stored(&Stored::from_bytes(bytes.into())?)
     }
 
     /// What the `quant` runtime does, with these settings.
@@ -71,33 +71,77 @@ impl Settings {
         guard(|| {
             passes::find(&mut model)?;
             passes::lower(&mut model, self.arithmetic())?;
-            self.pack(&model, &|| ())?;
+            let nodes = passes::graphs(&model).into_iter().flat_map(TypedModel::nodes);
+            let products: Vec<_> =
+                nodes.filter_map(|node| node.op_as::<Linear>()).flat_map(Linear::projections).collect();
+            self.side_by_side(|| (), &products, |projection| _ = projection.weight.packed(self.arithmetic()))?;
             self.plan(model, options)
         })
     }
 
-    pub(crate) fn load_document(&self, document: &Document) -> TractResult<Arc<TypedRunnableModel>> {
-        guard(|| self.plan(self.lower_document(document)?, &RunOptions::default()))
+    pub(crate) fn load_stored(&self, stored: &Stored) -> TractResult<Arc<TypedRunnableModel>> {
+        guard(|| self.plan(self.lower_stored(stored)?, &RunOptions::default()))
     }
 
-    /// The fused graph, with its weights packed.
-    pub(crate) fn lower_document(&self, document: &Document) -> TractResult<TypedModel> {
-        let mut model = document.import()?;
-        passes::lower(&mut model, self.arithmetic())?;
-        self.pack(&model, &|| document.file.release_pages())?;
-        Ok(model)
+    /// The fused graph. Its weights are packed meanwhile, one at a time, and leave no other copy in memory.
+    pub(crate) fn lower_stored(&self, stored: &Stored) -> TractResult<TypedModel> {
+        let lower = |model: TractResult<TypedModel>| {
+            let mut model = model?;
+            passes::lower(&mut model, self.arithmetic()).map(|()| model)
+        };
+        let pack = |weight: &Weight| {
+            let packed = weight.packed(self.arithmetic());
+            stored.release_pages();
+            packed
+        };
+        match stored {
+            Stored::Nnef(archive, _) if archive.described().is_some() => {
+                let mut sites: Vec<Arc<Weight>> =
+                    (0..archive.entries().len()).map(|site| archive.stand_in(site)).collect::<TractResult<_>>()?;
+                let stand_ins = sites.clone();
+                largest_first(&mut sites);
+                let read = |stand_in: &Arc<Weight>| -> TractResult<Arc<Weight>> {
+                    let weight = archive.weight(stand_in.site)?;
+                    stored.release_pages();
+                    Ok(if archive.entries()[weight.site].ops == ["Gather"] {
+                        weight
+                    } else {
+                        weight.with(Values::Packed(pack(&weight)))
+                    })
+                };
+                let (model, weights) = self.side_by_side(|| lower(archive.graph(stand_ins)), &sites, read)?;
+                let (mut model, mut replacements) = (model?, vec![None; sites.len()]);
+                for weight in weights {
+                    let weight = weight?;
+                    let site = weight.site;
+                    replacements[site] = Some(Replacement { weight, bias: None });
+                }
+                let quantized = archive.entries().iter().any(|entry| entry.bits.is_some());
+                passes::swap(&mut model, &replacements, quantized && !self.float_activations);
+                Ok(model)
+            }
+            Stored::Nnef(..) => lower(stored.import()),
+            #[cfg(feature = "onnx")]
+            Stored::Onnx(document) => {
+                let products = document.sites.iter().filter(|site| site.ops != ["Gather"]);
+                let mut weights: Vec<Arc<Weight>> = products.filter_map(|site| site.weight.clone()).collect();
+                largest_first(&mut weights);
+                self.side_by_side(|| lower(document.import()), &weights, |weight| drop(pack(weight)))?.0
+            }
+        }
     }
 
-    fn pack(&self, model: &TypedModel, after_each: &(dyn Fn() + Sync)) -> TractResult<()> {
-        let nodes = passes::graphs(model).into_iter().flat_map(TypedModel::nodes);
-        let products = nodes.filter_map(|node| node.op_as::<Linear>()).flat_map(Linear::projections);
-        self.pool()?.install(|| {
-            products.collect::<Vec<_>>().par_iter().for_each(|projection| {
-                projection.weight.packed(self.arithmetic());
-                after_each();
-            });
-        });
-        Ok(())
+    /// Runs `one`, and `each` on every item, on all threads. With one thread, none is started.
+    fn side_by_side<A: Send, T: Sync, B: Send>(
+        &self,
+        one: impl FnOnce() -> A + Send,
+        items: &[T],
+        each: impl Fn(&T) -> B + Send + Sync,
+    ) -> TractResult<(A, Vec<B>)> {
+        if self.thread_count() == 1 {
+            return Ok((one(), items.iter().map(each).collect()));
+        }
+        Ok(self.pool()?.join(one, || items.par_iter().with_max_len(1).map(each).collect()))
     }
 
     /// Finishes a lowered graph, and orders its ops.
@@ -133,6 +177,11 @@ impl Settings {
         pools.push(Arc::new(pool.build().with_context(|| format!("cannot start {threads} threads"))?));
         Ok(pools[pools.len() - 1].clone())
     }
+}
+
+/// While a weight is packed it is in memory twice, which costs least at the start.
+fn largest_first(weights: &mut [Arc<Weight>]) {
+    weights.sort_by_key(|weight| std::cmp::Reverse(weight.rows() * weight.cols()));
 }
 
 /// By default tract keeps only small buffers from run to run, and the page faults of the large ones

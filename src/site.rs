@@ -1,11 +1,12 @@
 //! Sites: the constant weights of a graph, each seen once as a matrix, whoever uses it.
 
+use crate::encode::is_ggml;
 use crate::weight::{Values, Weight};
 use serde::Serialize;
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use tract_quant_kernels::{BLOCK, Bits, FloatMatrix, FloatType, QuantizedMatrix, Scales};
+use tract_quant_kernels::{Bits, FloatMatrix, FloatType, QuantizedMatrix};
 
 /// Why a weight is not in the smallest format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -94,15 +95,11 @@ impl Site {
     /// The name of the format that it has now.
     pub fn format_name(&self) -> String {
         match self.weight.as_ref().map(|weight| &weight.values) {
-            Some(Values::Blocks(matrix)) => {
-                let ggml =
-                    matrix.block == BLOCK && matrix.zero_points.is_none() && matches!(matrix.scales, Scales::F16(_));
-                match (ggml, matrix.bits) {
-                    (true, Bits::Four) => "q4_0".into(),
-                    (true, Bits::Eight) => "q8_0".into(),
-                    (false, bits) => format!("int{}/{}", bits as u8, matrix.block),
-                }
-            }
+            Some(Values::Blocks(matrix)) => match (is_ggml(matrix), matrix.bits) {
+                (true, Bits::Four) => "q4_0".into(),
+                (true, Bits::Eight) => "q8_0".into(),
+                (false, bits) => format!("int{}/{}", bits as u8, matrix.block),
+            },
             _ => format!("{:?}", self.float_type).to_lowercase(),
         }
     }

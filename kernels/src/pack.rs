@@ -79,32 +79,43 @@ impl Packed {
         let (panels, step_bytes) = (rows.len().div_ceil(lanes), lanes * layout.step_bytes());
         let mut storage = Storage::zeroed(panels * steps * step_bytes);
         let mut zero_terms = matrix.zero_points.as_ref().map(|_| vec![0.0; panels * steps * lanes]);
-        let blocks: Vec<usize> = (0..steps).map(|step| step * layout.span / matrix.block).collect();
-        for (index, row) in rows.clone().enumerate() {
-            let (panel, lane) = (index / lanes, index % lanes);
-            let records = storage.bytes_mut()[panel * steps * step_bytes..].chunks_mut(step_bytes);
-            let codes = matrix.row_codes(row).chunks(matrix.bits.bytes(layout.span));
-            let first_block = row * matrix.blocks_per_row();
-            for (step, ((record, codes), block)) in records.zip(codes).zip(&blocks).enumerate() {
-                let (header, lines) = record.split_at_mut(lanes * layout.header());
-                let block = first_block + block;
+        let blocks: Vec<usize> = (0..steps).map(|step| step * span / matrix.block).collect();
+        let (per_row, header_bytes, mut quads) = (matrix.blocks_per_row(), lanes * layout.header(), Vec::new());
+        for (panel, records) in storage.bytes_mut().chunks_exact_mut(steps * step_bytes).enumerate() {
+            for (lane, row) in (rows.start + panel * lanes..rows.end).take(lanes).enumerate() {
+                let (index, blocks) = (panel * lanes + lane, blocks.iter().map(|block| row * per_row + block));
+                let headers = records.chunks_exact_mut(step_bytes);
                 match (&folds, &matrix.scales) {
                     (Some(folds), _) => {
-                        let (scale, factors) = folds[index * steps + step];
-                        header.as_chunks_mut().0[lane] = scale.to_le_bytes();
-                        if layout.has_factors() {
-                            header.as_chunks_mut().0[lanes + lane] = factors.map(|factor| factor as u8);
+                        for (header, &(scale, factors)) in headers.zip(&folds[index * steps..]) {
+                            header.as_chunks_mut().0[lane] = scale.to_le_bytes();
+                            if layout.has_factors() {
+                                header.as_chunks_mut().0[lanes + lane] = factors.map(|factor| factor as u8);
+                            }
                         }
                     }
-                    (None, Scales::F16(scales)) => header.as_chunks_mut().0[lane] = scales[block].to_le_bytes(),
-                    (None, Scales::F32(scales)) => header.as_chunks_mut().0[lane] = scales[block].to_le_bytes(),
+                    (None, Scales::F16(scales)) => headers
+                        .zip(blocks.clone())
+                        .for_each(|(header, block)| header.as_chunks_mut().0[lane] = scales[block].to_le_bytes()),
+                    (None, Scales::F32(scales)) => headers
+                        .zip(blocks.clone())
+                        .for_each(|(header, block)| header.as_chunks_mut().0[lane] = scales[block].to_le_bytes()),
                 }
-                for (line, &quad) in lines.as_chunks_mut().0.chunks_mut(lanes).zip(codes.as_chunks().0) {
-                    line[lane] = if matrix.bits == Bits::Four { split_nibbles(quad) } else { quad };
+                let (codes, words) =
+                    (matrix.row_codes(row).as_chunks().0, &mut records.as_chunks_mut().0[header_bytes / 4 + lane..]);
+                quads.clear();
+                match matrix.bits {
+                    Bits::Four => quads.extend(codes.iter().map(|&quad| split_nibbles(quad))),
+                    Bits::Eight => quads.extend_from_slice(codes),
+                }
+                for (words, quads) in words.chunks_mut(step_bytes / 4).zip(quads.chunks(matrix.bits.bytes(span) / 4)) {
+                    quads.iter().enumerate().for_each(|(line, &quad)| words[line * lanes] = quad);
                 }
                 if let Some(terms) = &mut zero_terms {
-                    let shift = matrix.zero_point(block) - f32::from(matrix.bits.middle());
-                    terms[(panel * steps + step) * lanes + lane] = shift * matrix.scales.get(block);
+                    for (step, block) in blocks.enumerate() {
+                        let shift = matrix.zero_point(block) - f32::from(matrix.bits.middle());
+                        terms[(panel * steps + step) * lanes + lane] = shift * matrix.scales.get(block);
+                    }
                 }
             }
         }
@@ -199,6 +210,7 @@ impl fmt::Debug for Packed {
 }
 
 /// Reorders eight nibbles so that the first four are the bytes' low ones.
+#[inline]
 fn split_nibbles(quad: [u8; 4]) -> [u8; 4] {
     let x = u32::from_le_bytes(quad);
     let swap = (x ^ (x >> 8)) & 0x0000_ff00;

@@ -66,7 +66,14 @@ impl Iterator for Tasks<'_> {
     fn next(&mut self) -> Option<usize> {
         while self.emptied < self.seats.len() {
             let seat = &self.seats[(self.seat + self.emptied) % self.seats.len()].0;
-            let task = seat.next.fetch_add(1, Relaxed);
+            // A locked addition waits for the prefetches in flight, and a thread on its own needs none.
+            let task = if self.seats.len() > 1 {
+                seat.next.fetch_add(1, Relaxed)
+            } else {
+                let task = seat.next.load(Relaxed);
+                seat.next.store(task + 1, Relaxed);
+                task
+            };
             if task < seat.end.load(Relaxed) {
                 return Some(task);
             }
@@ -129,13 +136,7 @@ impl Team {
 
     /// Calls `body` with runs of whole rows of `out`, and the index of each run's first row.
     /// `cost` is the work for each value.
-    pub(crate) fn rows<T: Send>(
-        &self,
-        out: &mut [T],
-        width: usize,
-        cost: usize,
-        body: &(dyn Fn(usize, &mut [T]) + Sync),
-    ) {
+    pub fn rows<T: Send>(&self, out: &mut [T], width: usize, cost: usize, body: &(dyn Fn(usize, &mut [T]) + Sync)) {
         if out.is_empty() {
             return;
         }

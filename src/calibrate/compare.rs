@@ -6,12 +6,12 @@ use super::rig::Rig;
 use super::room::{Room, usual_limit};
 use crate::evaluate::{OutputError, Tally, worst_error};
 use crate::graph::{guard, input_names, output_names};
-use crate::onnx::{Document, File};
 use crate::passes::Replacement;
 use crate::progress::Progress;
 use crate::runtime::Settings;
 use crate::samples::{Origin, Sample, Samples, Source};
 use crate::site::Site;
+use crate::stored::Stored;
 use serde::Serialize;
 use std::path::Path;
 use tract_core::internal::*;
@@ -43,7 +43,7 @@ pub struct SiteDamage {
 /// The most samples that are kept to measure the sites on.
 const PROBES: usize = 64;
 
-/// Runs both ONNX files on every sample of `source`. Neither is changed or quantized.
+/// Runs both models on every sample of `source`. Neither is changed or quantized.
 pub fn compare(
     reference: impl AsRef<Path>,
     model: impl AsRef<Path>,
@@ -52,14 +52,15 @@ pub fn compare(
     progress: &dyn Progress,
 ) -> TractResult<Comparison> {
     let paths = [reference.as_ref(), model.as_ref()];
-    let [reference, model] = [Document::new(File::open(paths[0])?)?, Document::new(File::open(paths[1])?)?];
-    let room = Room::within(usual_limit(), &reference.sites).unwrap_or(Room { frugal: true, ..Room::AMPLE });
+    let [reference, model] = [Stored::open(paths[0])?, Stored::open(paths[1])?];
+    let (sites, other_sites) = guard(|| Ok((reference.sites()?, model.sites()?)))?;
+    let room = Room::within(usual_limit(), &sites).unwrap_or(Room { frugal: true, ..Room::AMPLE });
     let cannot_run = |path: &Path| format!("cannot run {}", path.display());
     let rig =
         guard(|| Rig::new(reference.import()?, settings, &source.dims, room)).with_context(|| cannot_run(paths[0]))?;
     let expected =
         guard(|| settings.plan(rig.lowered.clone(), &RunOptions::default())).with_context(|| cannot_run(paths[0]))?;
-    let found = settings.load_document(&model).with_context(|| cannot_run(paths[1]))?;
+    let found = settings.load_stored(&model).with_context(|| cannot_run(paths[1]))?;
     let inputs = positions("input", &input_names(found.model()), &input_names(expected.model()), paths[0])?;
     let outputs = positions("output", &output_names(expected.model()), &output_names(found.model()), paths[1])?;
 
@@ -84,21 +85,20 @@ pub fn compare(
         progress.advance(1);
     }
 
-    let twins: Vec<Option<&Site>> = reference.sites.iter().map(|site| quantized_twin(site, &model.sites)).collect();
+    let twins: Vec<Option<&Site>> = sites.iter().map(|site| quantized_twin(site, &other_sites)).collect();
     let replace = |(site, twin): (&Site, &Option<&Site>)| {
         Some(Replacement {
             weight: site.weight.as_ref()?.with(twin.as_ref()?.weight.as_ref()?.values.clone()),
             bias: None,
         })
     };
-    let replacements: Vec<_> = reference.sites.iter().zip(&twins).map(replace).collect();
+    let replacements: Vec<_> = sites.iter().zip(&twins).map(replace).collect();
     let damages = guard(|| settings.pool()?.install(|| damages(&rig, &probes, &replacements, true, progress)))?;
     let describe = |((site, twin), damage): ((&Site, Option<&Site>), f64)| {
         let node = site.users.first().cloned().unwrap_or_default();
         Some(SiteDamage { name: site.name.clone(), node, format: twin?.format_name(), bytes: twin?.bytes, damage })
     };
-    let (outputs, sites) =
-        (tally.finish(), reference.sites.iter().zip(twins).zip(damages).filter_map(describe).collect());
+    let (outputs, sites) = (tally.finish(), sites.iter().zip(twins).zip(damages).filter_map(describe).collect());
     Ok(Comparison { error: worst_error(&outputs), outputs, inputs: source.origin(), samples: count, sites })
 }
 

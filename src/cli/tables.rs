@@ -120,7 +120,7 @@ pub fn inspection(inspection: &Inspection) -> String {
         let row = |signature: &Signature| {
             let dims: Vec<String> =
                 signature.shape.iter().map(|dim| dim.as_str().map_or_else(|| dim.to_string(), Into::into)).collect();
-            [signature.name.clone(), signature.element_type.into(), format!("[{}]", dims.join(", "))]
+            [signature.name.clone(), signature.element_type.clone(), format!("[{}]", dims.join(", "))]
         };
         Some(table(Some([title, "type", "shape"]), list.iter().map(row)))
     };
@@ -142,7 +142,11 @@ pub fn inspection(inspection: &Inspection) -> String {
         (!inspection.metadata.is_empty()).then(|| table(Some(["metadata", ""]), metadata)),
         (!inspection.tensors.is_empty())
             .then(|| table(Some(["weight", "op", "shape", "format", "size", "activations"]), weights)),
-        Some(facts([("opset", inspection.opset.to_string()), ("size", size), ("multiply-adds", macs)])),
+        Some(facts([
+            ("format", inspection.opset.map_or("NNEF".into(), |opset| format!("ONNX, opset {opset}"))),
+            ("size", size),
+            ("multiply-adds", macs),
+        ])),
     ])
 }
 

@@ -3,9 +3,14 @@
 use half::f16;
 use tract_quant_kernels::{BLOCK, Bits, Precision, QuantizedMatrix, Scales};
 
+/// Whether the matrix is Q4_0 or Q8_0.
+pub fn is_ggml(matrix: &QuantizedMatrix) -> bool {
+    matches!((&matrix.scales, matrix.block, &matrix.zero_points), (Scales::F16(_), BLOCK, None))
+}
+
 /// The matrix's blocks, row after row. `None` unless it is Q4_0 or Q8_0.
 pub fn to_ggml(matrix: &QuantizedMatrix) -> Option<Vec<u8>> {
-    let (Scales::F16(scales), BLOCK, None) = (&matrix.scales, matrix.block, &matrix.zero_points) else { return None };
+    let (Scales::F16(scales), true) = (&matrix.scales, is_ggml(matrix)) else { return None };
     let mut bytes = Vec::with_capacity(matrix.stored_bytes());
     for (scale, codes) in scales.iter().zip(matrix.codes.chunks(matrix.bits.bytes(BLOCK))) {
         bytes.extend(scale.to_le_bytes());
@@ -24,14 +29,23 @@ pub fn from_ggml(bytes: &[u8], bits: Bits, rows: usize, cols: usize) -> Option<Q
     if bytes.len() != crate::format::block_bytes(bits, rows, cols) {
         return None;
     }
-    let (mut scales, mut codes) = (Vec::new(), Vec::with_capacity(bytes.len()));
-    for block in bytes.chunks(2 + bits.bytes(BLOCK)) {
-        let (scale, block) = block.split_first_chunk()?;
-        scales.push(f16::from_le_bytes(*scale));
-        let nibble = |j: usize| (block[j % 16] >> (j / 16 * 4)) & 15;
-        match bits {
-            Bits::Four => codes.extend((0..16).map(|j| nibble(2 * j) | nibble(2 * j + 1) << 4)),
-            Bits::Eight => codes.extend(block.iter().map(|code| code ^ 0x80)),
+    let scales =
+        bytes.chunks_exact(2 + bits.bytes(BLOCK)).map(|block| f16::from_le_bytes([block[0], block[1]])).collect();
+    let mut codes = vec![0; bytes.len() / (2 + bits.bytes(BLOCK)) * bits.bytes(BLOCK)];
+    match bits {
+        Bits::Four => {
+            for (out, block) in codes.as_chunks_mut::<16>().0.iter_mut().zip(bytes.as_chunks::<18>().0) {
+                for (j, &pair) in block[2..].as_chunks().0.iter().enumerate() {
+                    let pair = u16::from_le_bytes(pair);
+                    (out[j], out[j + 8]) =
+                        ((pair & 0x0f | pair >> 4 & 0xf0) as u8, (pair >> 4 & 0x0f | pair >> 8 & 0xf0) as u8);
+                }
+            }
+        }
+        Bits::Eight => {
+            for (out, block) in codes.as_chunks_mut::<32>().0.iter_mut().zip(bytes.as_chunks::<34>().0) {
+                out.iter_mut().zip(&block[2..]).for_each(|(out, code)| *out = code ^ 0x80);
+            }
         }
     }
     let (codes, scales, activations) = (codes.into(), Scales::F16(scales), Precision::Per32);

@@ -14,7 +14,7 @@
 mod ggml;
 pub(crate) mod scales;
 
-pub use ggml::{from_ggml, to_ggml};
+pub use ggml::{from_ggml, is_ggml, to_ggml};
 
 use half::f16;
 use rayon::prelude::*;

@@ -1,9 +1,11 @@
 //! Opening an ONNX file by mapping it, and refusing one that is not a usable model.
 
 use super::proto::{Graph, Model, Node, Tensor, ValueInfo};
-use super::{FORMAT_VERSION, MAX_DEPTH, Signature, VERSION_KEY, functions, order};
+use super::{MAX_DEPTH, functions, order};
+use crate::format::{VERSION_KEY, check_version};
+use crate::graph::Signature;
+use crate::mapped::Mapped;
 use bytes::Bytes;
-use memmap2::Mmap;
 use prost::Message;
 use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
@@ -16,37 +18,17 @@ pub struct File {
     maps: Maps,
 }
 
-#[derive(Default)]
 struct Maps {
     folder: Option<PathBuf>,
-    files: Vec<(PathBuf, Arc<Mmap>)>,
+    files: Vec<Mapped>,
     len: usize,
 }
 
-struct Shared(Arc<Mmap>);
-
-impl AsRef<[u8]> for Shared {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 impl File {
-    pub fn open(path: &Path) -> TractResult<File> {
-        let mut maps = Maps { folder: path.parent().map(Path::to_owned), ..Maps::default() };
-        let bytes = maps.map(path)?;
-        File::parse(bytes, maps).with_context(|| format!("{} is not a usable ONNX model", path.display()))
-    }
-
-    pub fn from_bytes(bytes: Bytes) -> TractResult<File> {
-        let maps = Maps { len: bytes.len(), ..Maps::default() };
-        File::parse(bytes, maps).context("the bytes are not a usable ONNX model")
-    }
-
     /// The files of external data that the model at `path` names, whether or not they are there.
     #[cfg(feature = "hub")]
     pub fn external_locations(path: &Path) -> TractResult<std::collections::BTreeSet<String>> {
-        let Ok(Model { graph: Some(mut graph), .. }) = Model::decode(Maps::default().map(path)?) else {
+        let Ok(Model { graph: Some(mut graph), .. }) = Model::decode(Mapped::open(path)?.bytes()) else {
             return Ok([].into());
         };
         let mut locations = std::collections::BTreeSet::new();
@@ -59,7 +41,10 @@ impl File {
         Ok(locations)
     }
 
-    fn parse(bytes: Bytes, mut maps: Maps) -> TractResult<File> {
+    /// `mapped` is the file that the bytes are, if they are one.
+    pub fn new(bytes: Bytes, mapped: Option<Mapped>) -> TractResult<File> {
+        let folder = mapped.as_ref().and_then(|mapped| mapped.path.parent()).map(Path::to_owned);
+        let mut maps = Maps { folder, files: mapped.into_iter().collect(), len: bytes.len() };
         if let Some(kind) = other_kind(&bytes) {
             bail!("it is {kind}");
         }
@@ -70,12 +55,7 @@ impl File {
         let mut graph = model.graph.take().context("it holds no graph")?;
         ensure!(!graph.output.is_empty(), "its graph has no outputs");
         ensure!(!model.opset_import.is_empty(), "it names no operator set, and may be truncated");
-        if let Some(version) = model.metadata(VERSION_KEY) {
-            ensure!(
-                version.parse().is_ok_and(|version: u32| version <= FORMAT_VERSION),
-                "it has format version {version:?}, and this tract-quant reads up to {FORMAT_VERSION}; upgrade it"
-            );
-        }
+        model.metadata(VERSION_KEY).map(check_version).transpose()?;
         let resolve = &mut |tensor: &mut Tensor| maps.resolve(tensor);
         model.functions.iter_mut().try_for_each(|function| each_tensor(&mut [], &mut function.node, resolve))?;
         each_tensor(&mut graph.initializer, &mut graph.node, resolve)?;
@@ -95,8 +75,8 @@ impl File {
     }
 
     /// The model's file, then those of its external data.
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.maps.files.iter().map(|(path, _)| path.as_path())
+    pub fn maps(&self) -> &[Mapped] {
+        &self.maps.files
     }
 
     /// The inputs that a caller must give.
@@ -125,13 +105,8 @@ impl File {
         producer.chain(metadata_props.iter().map(|entry| (entry.key.clone(), entry.value.clone()))).collect()
     }
 
-    /// Takes the pages read so far out of this process's memory. They come back when next read.
     pub fn release_pages(&self) {
-        #[cfg(unix)]
-        for (_, map) in &self.maps.files {
-            // SAFETY: the map is a read-only view of a file, so its pages come back unchanged.
-            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
-        }
+        self.maps.files.iter().for_each(Mapped::release_pages);
     }
 }
 
@@ -149,17 +124,13 @@ fn other_kind(bytes: &[u8]) -> Option<&'static str> {
 
 impl Maps {
     fn map(&mut self, path: &Path) -> TractResult<Bytes> {
-        if let Some((_, map)) = self.files.iter().find(|(known, _)| known == path) {
-            return Ok(Bytes::from_owner(Shared(map.clone())));
+        if let Some(known) = self.files.iter().find(|known| known.path == path) {
+            return Ok(known.bytes());
         }
-        ensure!(!path.is_dir(), "{} is a folder, not a file", path.display());
-        // SAFETY: this crate replaces files by renaming and never writes into one. That no other
-        // program does while a model is open is a stated limit.
-        let map = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = Arc::new(map.with_context(|| format!("cannot read {}", path.display()))?);
-        self.len += map.len();
-        self.files.push((path.to_owned(), map.clone()));
-        Ok(Bytes::from_owner(Shared(map)))
+        let mapped = Mapped::open(path)?;
+        self.len += mapped.as_ref().len();
+        self.files.push(mapped.clone());
+        Ok(mapped.bytes())
     }
 
     fn resolve(&mut self, tensor: &mut Tensor) -> TractResult<()> {

@@ -5,6 +5,7 @@ use super::proto::{Attribute, Function, Graph, Node, Opset};
 use super::rewrite::Core;
 use super::tensor::{FLOAT, FLOAT16, UINT8};
 use super::{DOMAIN, MICROSOFT};
+use crate::format::{parse_precision, precision_name};
 use crate::site::Site;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use tract_core::internal::*;
@@ -32,22 +33,10 @@ pub fn decoder_name(bits: Bits) -> &'static str {
     if bits == Bits::Four { "DecodeQ4_0" } else { "DecodeQ8_0" }
 }
 
-/// The metadata's word for each [`Precision`].
-const PRECISIONS: [(Precision, &str); 3] =
-    [(Precision::Float, "f32"), (Precision::Per32, "int8/32"), (Precision::Per128, "int8/128")];
-
-pub fn precision_name(precision: Precision) -> &'static str {
-    PRECISIONS[precision as usize].1
-}
-
 pub fn parse_activations(json: &str) -> TractResult<HashMap<String, Precision>> {
     let words: HashMap<String, String> =
         serde_json::from_str(json).context("the model's activation choices are damaged")?;
-    let parse = |(name, word): (String, String)| match PRECISIONS.iter().find(|known| known.1 == word) {
-        Some(&(precision, _)) => Ok((name, precision)),
-        None => bail!("weight {name:?} has the unknown activation choice {word:?}"),
-    };
-    words.into_iter().map(parse).collect()
+    words.into_iter().map(|(name, word)| Ok((name, parse_precision(&word)?))).collect()
 }
 
 pub struct Forms<'a> {

@@ -19,16 +19,11 @@ mod write;
 
 pub use document::Document;
 pub use file::File;
-pub use forms::{Stored, precision_name};
-pub use tensor::Signature;
+pub use forms::Stored;
 pub use write::Layout;
 
-/// The keys that this crate adds to a model's metadata.
-const VERSION_KEY: &str = "tract_quant.format_version";
-const OPTIONS_KEY: &str = "tract_quant.options";
+/// The metadata key of the activation choices.
 const ACTIVATIONS_KEY: &str = "tract_quant.activations";
-
-const FORMAT_VERSION: u32 = 1;
 
 /// The limits on the nodes of a model, with its functions expanded, and on graphs and calls within each other.
 const MAX_NODES: usize = 250_000;

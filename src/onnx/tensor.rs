@@ -1,9 +1,9 @@
 //! The element types of ONNX tensors, their data, and the declared types of inputs and outputs.
 
 use super::proto::{Tensor, ValueInfo};
+use crate::graph::Signature;
 use bytes::Bytes;
 use prost::Message;
-use serde::Serialize;
 use tract_core::internal::*;
 use tract_onnx::pb;
 use tract_quant_kernels::{Bits, FloatType};
@@ -139,16 +139,6 @@ impl Tensor {
     }
 }
 
-/// The declared name, type and shape of an input or output.
-#[derive(Clone, Debug, Serialize)]
-pub struct Signature {
-    pub name: String,
-    #[serde(rename = "type")]
-    pub element_type: &'static str,
-    /// Numbers, or the names of symbolic dimensions.
-    pub shape: Vec<serde_json::Value>,
-}
-
 impl ValueInfo {
     pub fn tensor_type(&self) -> Option<pb::type_proto::Tensor> {
         let pb::type_proto::Value::TensorType(tensor) = pb::TypeProto::decode(self.kind.clone()?).ok()?.value?;
@@ -163,6 +153,6 @@ impl ValueInfo {
             Some(Value::DimParam(name)) => name.into(),
             None => "?".into(),
         });
-        Signature { name: self.name.clone(), element_type: describe(tensor.elem_type).0, shape: dims.collect() }
+        Signature { name: self.name.clone(), element_type: describe(tensor.elem_type).0.into(), shape: dims.collect() }
     }
 }

@@ -1,6 +1,6 @@
 //! Rotary position embedding.
 
-use super::{View, floats, floats_mut, op, output};
+use super::{View, floats, floats_mut, op, output, with_team};
 use tract_core::internal::*;
 use tract_quant_kernels::rows::rotate;
 
@@ -21,15 +21,17 @@ impl EvalOp for Rotary {
         let shape = self.shape.iter().map(|dim| Ok(dim.eval_to_i64(ctx.symbols)?.try_into()?));
         let shape: TVec<usize> = shape.collect::<TractResult<_>>()?;
         let (mut out, depth) = (output(&shape)?, shape[shape.len() - 1]);
-        let operand = |input: usize| -> TractResult<_> {
-            let (values, starts) = (floats(&inputs[input])?, self.views[input].starts(&inputs[input], ctx.symbols)?);
-            Ok(starts.map(move |start| &values[start..][..depth]))
+        let operand =
+            |input: usize| Ok((floats(&inputs[input])?, self.views[input].starts(&inputs[input], ctx.symbols)?));
+        let operands: TVec<_> = (0..3).map(operand).collect::<TractResult<_>>()?;
+        let some_rows = |first: usize, out: &mut [f32]| {
+            let [x, cos, sin] = [0, 1, 2].map(|input| {
+                let (values, starts) = &operands[input];
+                starts.after(first).map(|start| &values[start..][..depth])
+            });
+            out.chunks_mut(depth).zip(x).zip(cos).zip(sin).for_each(|(((out, x), cos), sin)| rotate(x, cos, sin, out));
         };
-        for (((out, x), cos), sin) in
-            floats_mut(&mut out).chunks_mut(depth).zip(operand(0)?).zip(operand(1)?).zip(operand(2)?)
-        {
-            rotate(x, cos, sin, out);
-        }
+        with_team(|team| team.rows(floats_mut(&mut out), depth, 48, &some_rows));
         Ok(tvec!(out.into()))
     }
 }

@@ -103,6 +103,20 @@ struct Dial {
     index: usize,
 }
 
+impl Starts {
+    /// The starts from matrix `first` on, of a sequence that has not been begun.
+    pub fn after(&self, first: usize) -> Starts {
+        let mut rest = first;
+        let turn = |dial: &Dial| {
+            let index = rest % dial.len;
+            rest /= dial.len;
+            Dial { index, ..*dial }
+        };
+        let dials: TVec<Dial> = self.dials.iter().map(turn).collect();
+        Starts { next: dials.iter().map(|dial| dial.index * dial.stride).sum(), dials, left: self.left - first }
+    }
+}
+
 impl Iterator for Starts {
     type Item = usize;
 

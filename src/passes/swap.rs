@@ -28,6 +28,17 @@ pub fn weights(op: &dyn TypedOp) -> impl Iterator<Item = &Arc<Weight>> {
     products.map(|projection| &projection.weight).chain(op.downcast_ref::<Lookup>().map(|lookup| &lookup.weight))
 }
 
+pub fn weights_mut(op: &mut dyn TypedOp) -> Vec<&mut Arc<Weight>> {
+    if op.is::<Lookup>() {
+        return op.downcast_mut::<Lookup>().map(|lookup| &mut lookup.weight).into_iter().collect();
+    }
+    op.downcast_mut::<Linear>()
+        .into_iter()
+        .flat_map(Linear::projections_mut)
+        .map(|projection| &mut projection.weight)
+        .collect()
+}
+
 /// Visits the ops of a graph and of the graphs within it.
 pub fn each_op(model: &mut TypedModel, visit: &mut dyn FnMut(&mut dyn TypedOp)) {
     for node in model.nodes_mut() {

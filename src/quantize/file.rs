@@ -1,28 +1,34 @@
 //! Quantizing an ONNX file into another.
 
-use super::{Report, on_pool, take_encoded};
-use crate::evaluate::{judged_outputs, time};
+use super::{Report, finish, on_pool, take_encoded};
 use crate::format::Format;
-use crate::onnx::{Document, File, Layout, Stored};
+use crate::nnef::SUFFIX;
+use crate::onnx::{Document, Layout, Stored};
 use crate::output::{Staging, check_target, folder_of};
-use crate::plan::{Calibration, Checked, Choice, Options, Plan, Subject, plan};
+use crate::plan::{Calibration, Choice, Options, Plan, Subject, plan};
 use crate::progress::{Progress, Silent};
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+
 use tract_core::internal::*;
 use tract_quant_kernels::Precision;
 
 /// `model.q4.onnx` beside `model.onnx`, or `model.q8.onnx` for Q8_0.
 pub fn default_output(input: &Path, format: Option<Format>) -> PathBuf {
-    let mut name = input.file_stem().unwrap_or_default().to_owned();
-    name.push(if format == Some(Format::Q8_0) { ".q8.onnx" } else { ".q4.onnx" });
+    let stem = if is_nnef(input) { input.with_extension("") } else { input.to_owned() };
+    let mut name = stem.file_stem().unwrap_or_default().to_owned();
+    name.push(if format == Some(Format::Q8_0) { ".q8" } else { ".q4" });
+    name.push(if is_nnef(input) { SUFFIX } else { ".onnx" });
     input.with_file_name(name)
 }
 
-/// Quantizes the ONNX file at `input`, loads the result back to check it, and moves it to `output`.
-/// On an error, no file is changed.
+fn is_nnef(path: &Path) -> bool {
+    path.as_os_str().to_ascii_lowercase().as_encoded_bytes().ends_with(SUFFIX.as_bytes())
+}
+
+/// Quantizes the model at `input`, loads the result back to check it, and moves it to `output`.
+/// That is NNEF if its name ends with `.nnef.tar`, and otherwise ONNX. On an error, no file is changed.
 pub fn quantize_file(input: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> TractResult<Report> {
     quantize_file_with(input.as_ref(), output.as_ref(), options, &Silent)
 }
@@ -35,12 +41,19 @@ pub fn quantize_file_with(
     progress: &dyn Progress,
 ) -> TractResult<Report> {
     let options = &Options { beside: options.source().beside(input).beside, ..options.clone() };
-    let document = Document::new(File::open(input)?)?;
-    let samples = options.source().path;
-    let inputs = || document.file.paths().chain(samples.as_deref());
+    let stored = crate::stored::Stored::open(input)?;
+    let (paths, samples) = (stored.paths(), options.source().path);
+    let inputs = || paths.iter().chain(&samples).map(PathBuf::as_path);
     let name = if options.dry_run { output.file_name().unwrap_or_default() } else { check_target(output, inputs())? };
-    let writer = Writer { document: &document, options, name, data_name: format!("{}.data", name.to_string_lossy()) };
-    let (plan, mut report, staging) = on_pool(options, || {
+    let document = match &stored {
+        _ if is_nnef(output) => return super::nnef::quantize(&stored, output, name, options, progress),
+        crate::stored::Stored::Onnx(document) => &**document,
+        crate::stored::Stored::Nnef(..) => {
+            bail!("{} is NNEF, so the output's name must end with {SUFFIX}", input.display())
+        }
+    };
+    let writer = Writer { document, options, name, data_name: format!("{}.data", name.to_string_lossy()) };
+    let (plan, report, staging) = on_pool(options, || {
         let subject = Subject {
             sites: &document.sites,
             graph: &|| document.import(),
@@ -60,13 +73,7 @@ pub fn quantize_file_with(
             .with_context(|| format!("cannot write {}", output.display()))?;
         Ok((plan, report, staging))
     })?;
-    let Some(mut staging) = staging else { return Ok(report) };
-    if let Some(checked) = &plan.checked {
-        load_back(&staging.path(name), checked, &mut report, progress).context("the quantized model does not run")?;
-    }
-    carry_tokenizer(options, output, &mut staging, &mut report)?;
-    report.files = staging.commit(folder_of(output))?;
-    Ok(report)
+    finish(&plan, report, staging, output, options, progress)
 }
 
 struct Writer<'a> {
@@ -129,45 +136,4 @@ impl Writer<'_> {
         })?;
         Ok(out.flush().and(external.flush())?)
     }
-}
-
-/// Measures the file as users will load it.
-fn load_back(path: &Path, checked: &Checked, report: &mut Report, progress: &dyn Progress) -> TractResult<()> {
-    let Checked { rig, reference, .. } = checked;
-    let settings = rig.settings;
-    let (model, judged) = (settings.load(path)?, judged_outputs(&rig.lowered));
-    let alone = RunOptions { executor: Some(Default::default()), ..RunOptions::default() };
-    let single = TypedSimplePlan::new_with_options(model.model().clone(), &alone)?;
-    let run = |sample: &crate::samples::Sample| {
-        let outputs = sample.run(&mut single.spawn()?)?;
-        Ok(judged.iter().map(|&at| outputs[at].clone()).collect())
-    };
-    report.set_errors(settings.pool()?.install(|| rig.measure(reference, progress, &run))?);
-    // Without its panels at hand, the float model would be timed unfairly.
-    if rig.room.frugal {
-        return Ok(());
-    }
-    let size = |sample: &&crate::samples::Sample| sample.inputs.iter().map(|input| input.len()).sum::<usize>();
-    let sample = reference.samples.iter().max_by_key(size).context("there are samples")?;
-    let float = settings.plan(rig.lowered.clone(), &RunOptions::default())?;
-    let ms = |model| time(model, sample, 1, Duration::from_millis(100)).map(|timing| Some(timing.median_ms));
-    (report.float_ms, report.quantized_ms) = (ms(&float)?, ms(&model)?);
-    Ok(())
-}
-
-/// `generate` looks for the tokenizer beside the model. One that is already there is left alone.
-fn carry_tokenizer(options: &Options, output: &Path, staging: &mut Staging, report: &mut Report) -> TractResult<()> {
-    const NAME: &str = "tokenizer.json";
-    let from = options.tokenizer.clone().or_else(|| Some(options.beside.as_ref()?.join(NAME)));
-    let Some(tokenizer) = from.and_then(|from| std::fs::read(from).ok()) else { return Ok(()) };
-    let to = output.with_file_name(NAME);
-    if to.symlink_metadata().is_err() && to != output {
-        let mut file = staging.create(NAME)?;
-        file.write_all(&tokenizer)
-            .and_then(|()| file.flush())
-            .with_context(|| format!("cannot write {}", to.display()))?;
-    } else if std::fs::read(&to).is_ok_and(|there| there != tokenizer) {
-        report.notes.push(format!("{} is not this model's tokenizer, and was left as it is.", to.display()));
-    }
-    Ok(())
 }

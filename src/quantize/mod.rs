@@ -1,7 +1,9 @@
 //! The two ways to quantize: a file into a file, and a tract graph in place.
 
 mod file;
+mod finish;
 mod model;
+mod nnef;
 mod report;
 
 pub use file::{default_output, quantize_file, quantize_file_with};
@@ -11,6 +13,7 @@ pub use report::{Report, TensorReport};
 use crate::encode::{self, Encoded};
 use crate::plan::Plan;
 use crate::site::{Reason, Site};
+use finish::finish;
 use tract_core::internal::*;
 
 /// The blocks of a site that the plan quantizes: those it has, or else scale search's.

@@ -1,9 +1,9 @@
 //! Quantizing a tract graph in place.
 
 use super::{Report, on_pool, take_encoded};
-use crate::format::block_bytes;
+use crate::format::Format;
 use crate::passes::{self, Replacement};
-use crate::plan::{Choice, Options, Subject, plan};
+use crate::plan::{Choice, Options, Plan, Subject, plan};
 use crate::progress::{Progress, Silent};
 use crate::site::Site;
 use tract_core::internal::*;
@@ -34,25 +34,40 @@ pub fn quantize_model(model: &mut TypedModel, options: &Options, progress: &dyn 
         let mut portable = model.clone();
         let sites = passes::find(&mut portable)?;
         passes::shield_symbolic_factors(&mut portable)?;
-        let bytes = |(site, choice): (&Site, &Choice)| match site.weight.as_ref().zip(choice.format.bits()) {
-            Some((weight, bits)) => block_bytes(bits, weight.rows(), weight.cols()),
-            None => site.bytes,
-        };
-        let size = |choices: &[Choice]| Ok(sites.iter().zip(choices).map(bytes).sum());
-        let subject = Subject { sites: &sites, graph: &|| Ok(portable.clone()), size: &size, release: &|| () };
-        let mut plan = plan(&subject, options, progress)?;
-        let mut report = Report::new(&sites, &plan);
-        report.set_sizes(sites.iter().map(|site| site.bytes).sum(), size(&plan.choices)?);
-        let replace = |site: usize| {
-            let encoded = take_encoded(&mut plan, &sites, site)?;
-            report.record(site, &encoded);
-            Some(Replacement::new(sites[site].weight.as_ref()?, &encoded))
-        };
-        let replacements: Vec<Option<Replacement>> = (0..sites.len()).map(replace).collect();
+        let (quantized, _, report) = quantize_graph(&portable, &sites, None, &|| (), options, progress)?;
         if !options.dry_run {
-            passes::swap(&mut portable, &replacements, !options.settings.float_activations);
-            *model = portable;
+            *model = quantized;
         }
         Ok(report)
     })
+}
+
+/// Sizes count the weights alone or, given the `overhead` of a file, count that and float weights as `f32`.
+pub(super) fn quantize_graph(
+    portable: &TypedModel,
+    sites: &[Site],
+    overhead: Option<usize>,
+    release: &(dyn Fn() + Sync),
+    options: &Options,
+    progress: &dyn Progress,
+) -> TractResult<(TypedModel, Plan, Report)> {
+    let bytes = |(site, choice): (&Site, &Choice)| match (site.as_float(), overhead) {
+        (Some(matrix), _) if choice.format != Format::Float => choice.format.bytes(matrix.rows(), matrix.cols()),
+        (matrix, Some(_)) => matrix.map_or(0, |matrix| 4 * matrix.rows() * matrix.cols()),
+        (_, None) => site.bytes,
+    };
+    let size = |choices: &[Choice]| Ok(sites.iter().zip(choices).map(bytes).sum::<usize>() + overhead.unwrap_or(0));
+    let mut plan = plan(&Subject { sites, graph: &|| Ok(portable.clone()), size: &size, release }, options, progress)?;
+    let mut report = Report::new(sites, &plan);
+    report.set_sizes(sites.iter().map(|site| site.bytes).sum(), size(&plan.choices)?);
+    let replace = |site: usize| {
+        let encoded = take_encoded(&mut plan, sites, site)?;
+        report.record(site, &encoded);
+        release();
+        Some(Replacement::new(sites[site].weight.as_ref()?, &encoded))
+    };
+    let replacements: Vec<Option<Replacement>> = (0..sites.len()).map(replace).collect();
+    let mut model = portable.clone();
+    passes::swap(&mut model, &replacements, !options.settings.float_activations);
+    Ok((model, plan, report))
 }

@@ -2,8 +2,8 @@
 
 use crate::encode::Encoded;
 use crate::evaluate::{OutputError, worst_error};
+use crate::format::precision_name;
 use crate::inspect::WeightInfo;
-use crate::onnx::precision_name;
 use crate::plan::Plan;
 use crate::samples::Origin;
 use crate::site::{Reason, Site};

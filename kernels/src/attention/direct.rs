@@ -1,12 +1,21 @@
 //! Attention for a few queries, straight from the keys and values: a step of decoding.
+//!
+//! The time goes to reading the cache, so heads that share it read it together.
 
 use super::softmax::weigh;
 use super::{Attention, Task};
 use crate::buffer::Scratch;
-use crate::simd::{Job, Simd};
+use crate::simd::{Job, Simd, prefetch};
+
+/// Queries that go over the keys together. With four keys or vectors, their sums fill twelve registers.
+pub const BUNDLE: usize = 3;
+
+/// Keys between the one being read and the one being fetched.
+const AHEAD: usize = 16;
 
 pub struct Attend<'a> {
-    pub task: &'a Task<'a>,
+    /// Up to [`BUNDLE`] tasks of one row each, with the same keys and values.
+    pub tasks: &'a [Task<'a>],
     pub scores: &'a mut Scratch,
     pub sums: &'a mut Scratch,
 }
@@ -16,53 +25,104 @@ impl Job for Attend<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let task = self.task;
-        let Attention { keys, depth, value_depth, .. } = *task.attention;
-        let (scores, sums) = (self.scores.take(keys.next_multiple_of(S::PANEL)), self.sums.take(value_depth));
-        for row in task.rows.clone() {
-            let q = task.q.row(row, depth);
-            for (key, score) in scores[..keys].iter_mut().enumerate() {
-                *score = dot(s, q, task.k.row(key, depth));
-            }
-            let total = weigh(s, task, row, scores, keys);
-            let wide = value_depth - value_depth % (4 * S::LANES);
-            for at in (0..wide).step_by(4 * S::LANES) {
-                mix::<S, 4>(s, task, &scores[..keys], at, &mut sums[at..at + 4 * S::LANES]);
-            }
-            for at in (wide..value_depth).step_by(S::LANES) {
-                mix::<S, 1>(s, task, &scores[..keys], at, &mut sums[at..value_depth.min(at + S::LANES)]);
-            }
-            task.finish(s, row, sums, total);
+        match self.tasks.len() {
+            1 => self.bundle::<S, 1>(s),
+            2 => self.bundle::<S, 2>(s),
+            _ => self.bundle::<S, BUNDLE>(s),
         }
     }
 }
 
-#[inline(always)]
-fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
-    let (mut a, mut b) = (a.chunks_exact(4 * S::LANES), b.chunks_exact(4 * S::LANES));
-    let mut sum = s.splat(0.0);
-    for (a, b) in (&mut a).zip(&mut b) {
-        for at in (0..4 * S::LANES).step_by(S::LANES) {
-            sum = s.mul_add(s.read(a, at), s.read(b, at), sum);
+impl Attend<'_> {
+    #[inline(always)]
+    fn bundle<S: Simd, const Q: usize>(self, s: S) {
+        let tasks: &[Task; Q] = self.tasks.try_into().expect("a bundle has at most three tasks");
+        let Attention { keys, value_depth, .. } = *tasks[0].attention;
+        let width = keys.next_multiple_of(S::PANEL);
+        let (scores, sums) = (self.scores.take(Q * width), self.sums.take(Q * value_depth));
+        score(s, tasks, scores);
+        let mut totals = [0.0; Q];
+        for ((task, scores), total) in tasks.iter().zip(scores.chunks_exact_mut(width)).zip(&mut totals) {
+            *total = weigh(s, task, task.rows.start, scores, keys);
+        }
+        let wide = value_depth - value_depth % (4 * S::LANES);
+        for at in (0..wide).step_by(4 * S::LANES) {
+            mix::<S, Q, 4>(s, &tasks[0], scores, at, 4 * S::LANES, sums);
+        }
+        for at in (wide..value_depth).step_by(S::LANES) {
+            mix::<S, Q, 1>(s, &tasks[0], scores, at, S::LANES.min(value_depth - at), sums);
+        }
+        for ((task, sums), total) in tasks.iter().zip(sums.chunks_exact(value_depth)).zip(totals) {
+            task.finish(s, task.rows.start, sums, total);
         }
     }
-    for at in (0..a.remainder().len()).step_by(S::LANES) {
-        sum = s.mul_add(s.read(a.remainder(), at), s.read(b.remainder(), at), sum);
-    }
-    s.sum(sum)
 }
 
-/// The weighted sum of the values' columns from `at` on, in `N` vectors.
+/// Fills a row of `scores` for each task, four keys at a time, and asks for their values meanwhile.
 #[inline(always)]
-fn mix<S: Simd, const N: usize>(s: S, task: &Task, weights: &[f32], at: usize, out: &mut [f32]) {
-    let (values, mut sums) = (task.v.skip(0, at), [s.splat(0.0); N]);
-    for (key, &weight) in weights.iter().enumerate() {
-        let value = values.row(key, out.len());
-        for (index, sum) in sums.iter_mut().enumerate() {
-            *sum = s.mul_add(s.splat(weight), s.read(value, index * S::LANES), *sum);
+fn score<S: Simd, const Q: usize>(s: S, tasks: &[Task; Q], scores: &mut [f32]) {
+    let (Attention { keys, depth, value_depth, .. }, Task { k, v, .. }) = (*tasks[0].attention, &tasks[0]);
+    let (queries, width) = (tasks.each_ref().map(|task| task.q.row(task.rows.start, depth)), scores.len() / Q);
+    for first in (0..keys).step_by(4) {
+        let rows: [&[f32]; 4] = std::array::from_fn(|key| k.row((first + key).min(keys - 1), depth));
+        for key in first..first + 4 {
+            (0..depth)
+                .step_by(16)
+                .for_each(|at| prefetch(k.values.as_ptr().wrapping_add((key + AHEAD) * k.stride + at).cast()));
+            (0..value_depth)
+                .step_by(16)
+                .for_each(|at| prefetch(v.values.as_ptr().wrapping_add(key * v.stride + at).cast()));
+        }
+        let mut sums = [[s.splat(0.0); 4]; Q];
+        macro_rules! multiply {
+            ($values:ident => $read:expr) => {
+                for (key, $values) in rows.into_iter().enumerate() {
+                    let k = $read;
+                    for (sums, $values) in sums.iter_mut().zip(queries) {
+                        sums[key] = s.mul_add($read, k, sums[key]);
+                    }
+                }
+            };
+        }
+        let whole = depth - depth % S::LANES;
+        for at in (0..whole).step_by(S::LANES) {
+            // SAFETY: every row is `depth` long.
+            multiply!(values => unsafe { s.load(values.as_ptr().add(at)) });
+        }
+        if whole < depth {
+            multiply!(values => s.read(values, whole));
+        }
+        for (query, sums) in sums.into_iter().enumerate() {
+            scores[query * width + first..][..4].copy_from_slice(&s.sums(sums));
         }
     }
-    for (index, sum) in sums.into_iter().enumerate() {
-        s.write(out, index * S::LANES, sum);
+}
+
+/// For each query, the weighted sum of `len` of the values' columns from `at` on, in `N` vectors.
+#[inline(always)]
+fn mix<S: Simd, const Q: usize, const N: usize>(
+    s: S,
+    task: &Task,
+    weights: &[f32],
+    at: usize,
+    len: usize,
+    out: &mut [f32],
+) {
+    let (Attention { keys, value_depth, .. }, values) = (*task.attention, task.v.skip(0, at));
+    let weights: [&[f32]; Q] = std::array::from_fn(|query| &weights[query * weights.len() / Q..][..keys]);
+    let mut sums = [[s.splat(0.0); N]; Q];
+    for key in 0..keys {
+        let row = values.row(key, len);
+        for index in 0..N {
+            let value = s.read(row, index * S::LANES);
+            for (sums, weights) in sums.iter_mut().zip(weights) {
+                sums[index] = s.mul_add(s.splat(weights[key]), value, sums[index]);
+            }
+        }
+    }
+    for (sums, out) in sums.into_iter().zip(out.chunks_exact_mut(value_depth)) {
+        for (index, sum) in sums.into_iter().enumerate() {
+            s.write(out, at + index * S::LANES, sum);
+        }
     }
 }

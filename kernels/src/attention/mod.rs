@@ -66,14 +66,59 @@ impl Attention<'_> {
         assert!(self.depth > 0 && self.heads.len().is_multiple_of(self.interleaved));
         let work =
             (4 * self.heads.len() * (self.depth + self.value_depth)).saturating_mul((self.queries + 4) * self.keys);
+        let out = Disjoint::new(out);
+        if self.queries <= FEW_QUERIES {
+            let sharing =
+                self.heads.iter().take_while(|head| (head.k, head.v) == (self.heads[0].k, self.heads[0].v)).count();
+            let rows = sharing * self.queries;
+            return team.run((self.heads.len() * self.queries).div_ceil(rows), work, &|tasks| {
+                WORKSPACE.with_borrow_mut(|space| {
+                    tasks.for_each(|task| self.directly(kernel, task * rows..(task + 1) * rows, space, &out))
+                });
+            });
+        }
         // Threads that share a head each pack its keys, so heads are split only to even out the load.
         let threads = team.threads(work);
         let splits = if threads > 1 { (8 * threads).div_ceil(self.heads.len()) } else { 1 };
         let run = self.queries.div_ceil(splits).max(MANY).next_multiple_of(softmax::ROWS);
-        let out = Disjoint::new(out);
         team.run(self.heads.len() * self.queries.div_ceil(run), work, &|tasks| {
             WORKSPACE.with_borrow_mut(|space| kernel.run(Worker { attention: self, run, tasks, space, out: &out }));
         });
+    }
+
+    /// `rows` counts through the queries of one head after another.
+    fn directly(
+        &self,
+        kernel: Kernel,
+        mut rows: Range<usize>,
+        Workspace { scores, sums, .. }: &mut Workspace,
+        out: &Disjoint<f32>,
+    ) {
+        rows.end = rows.end.min(self.heads.len() * self.queries);
+        let source = |row: usize| (self.heads[row / self.queries].k, self.heads[row / self.queries].v);
+        while !rows.is_empty() {
+            let len = rows.clone().take(direct::BUNDLE).take_while(|&row| source(row) == source(rows.start)).count();
+            let tasks: [Task; direct::BUNDLE] = std::array::from_fn(|index| {
+                let row = rows.start + index.min(len - 1);
+                self.task(row / self.queries, row % self.queries..row % self.queries + 1, out)
+            });
+            kernel.run(direct::Attend { tasks: &tasks[..len], scores, sums });
+            rows.start += len;
+        }
+    }
+
+    fn task<'a>(&'a self, index: usize, rows: Range<usize>, out: &'a Disjoint<'a, f32>) -> Task<'a> {
+        let (head, Attention { queries, interleaved, value_depth, .. }) = (self.heads[index], *self);
+        Task {
+            attention: self,
+            rows,
+            q: self.q.from(head.q),
+            k: self.k.from(head.k),
+            v: self.v.from(head.v),
+            mask: self.mask.map(|mask| mask.from(head.mask)),
+            out,
+            out_start: (index / interleaved * queries * interleaved + index % interleaved) * value_depth,
+        }
     }
 }
 
@@ -138,27 +183,14 @@ impl Job for Worker<'_, '_> {
 
     fn run<S: Simd>(self, s: S) {
         let Worker { attention, run, tasks, space: Workspace { floats, integers, scores, sums }, out } = self;
-        let Attention { queries, keys, interleaved, value_depth, .. } = *attention;
+        let Attention { queries, keys, .. } = *attention;
         let per_head = queries.div_ceil(run);
         // The keys and values that each kind of panels holds.
         let (mut float_source, mut integer_source) = (None, None);
         for task in tasks {
             let (index, first) = (task / per_head, task % per_head * run);
             let head = attention.heads[index];
-            let task = Task {
-                attention,
-                rows: first..queries.min(first + run),
-                q: attention.q.from(head.q),
-                k: attention.k.from(head.k),
-                v: attention.v.from(head.v),
-                mask: attention.mask.map(|mask| mask.from(head.mask)),
-                out,
-                out_start: (index / interleaved * queries * interleaved + index % interleaved) * value_depth,
-            };
-            if queries <= FEW_QUERIES {
-                s.enter(direct::Attend { task: &task, scores, sums });
-                continue;
-            }
+            let task = attention.task(index, first..queries.min(first + run), out);
             let source = (head.k, head.v);
             let rounded = attention.int8 && queries.min(keys) >= MANY;
             if rounded && integer_source.replace(source) != Some(source) {

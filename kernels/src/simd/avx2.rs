@@ -60,6 +60,10 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
             let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
             _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)))
         }
+        fn sums(a: [F; 4]) -> [f32; 4] {
+            let x = _mm256_hadd_ps(_mm256_hadd_ps(a[0].0, a[1].0), _mm256_hadd_ps(a[2].0, a[3].0));
+            std::mem::transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x)))
+        }
         fn largest(a: F) -> f32 {
             let x = _mm_max_ps(_mm256_castps256_ps128(a.0), _mm256_extractf128_ps::<1>(a.0));
             let x = _mm_max_ps(x, _mm_movehl_ps(x, x));

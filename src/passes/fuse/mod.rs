@@ -11,7 +11,7 @@ mod epilogue;
 mod filter;
 mod merge;
 mod norm;
-mod pattern;
+pub mod pattern;
 mod prologue;
 mod reshape;
 mod rotary;

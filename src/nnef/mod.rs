@@ -1,0 +1,18 @@
+//! NNEF, tract's own deployment format, as one tar file. `docs/format.md` describes it.
+
+mod archive;
+mod dims;
+mod manifest;
+mod primitives;
+mod tensors;
+#[cfg(feature = "quantize")]
+mod write;
+
+pub use archive::{Archive, is_archive};
+#[cfg(feature = "quantize")]
+pub use write::{Description, write};
+
+/// The name that an NNEF file ends with.
+pub const SUFFIX: &str = ".nnef.tar";
+
+const GRAPH: &str = "graph.nnef";

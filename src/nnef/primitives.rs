@@ -1,0 +1,137 @@
+//! The three ops of the portable graph, as NNEF primitives that name their weight by its label.
+
+use super::manifest::label;
+use crate::ops::{Linear, Lookup};
+use crate::weight::{Values, Weight};
+use tract_core::ops::cnn::{PaddingSpec, PoolSpec};
+use tract_core::ops::nn::DataFormat;
+use tract_nnef::ast::parse::parse_fragments;
+use tract_nnef::internal::*;
+use tract_nnef::ser::{array, ints, tuple_2};
+use tract_quant_kernels::BLOCK;
+
+pub const REGISTRY: &str = "tract_quant";
+pub const MATMUL: &str = "tract_quant_matmul";
+const CONV: &str = "tract_quant_conv";
+const GATHER: &str = "tract_quant_gather";
+
+/// The weights of the graph being loaded, under the key [`REGISTRY`] among its resources.
+#[derive(Debug)]
+pub struct Weights(pub HashMap<String, Arc<Weight>>);
+
+impl Resource for Weights {}
+
+/// The product in tract's own ops, for a reader that has no such primitive.
+pub fn stock_matmul() -> TractResult<FragmentDef> {
+    let text = format!(
+        "fragment {MATMUL}(input: tensor<scalar>, label: string, shape: integer[], padding: (integer, integer)[], expr: string)
+            -> (output: tensor<scalar>)
+        {{
+            weight = variable<scalar>(label = label, shape = shape);
+            padded = pad(input, padding = padding);
+            output = tract_core_einsum([weight, padded], expr = expr, acc = \"f32\");
+        }}"
+    );
+    parse_fragments(&text)?.pop().context("the text is a fragment")
+}
+
+pub fn framework() -> Nnef {
+    let mut registry = Registry::new(REGISTRY);
+    let with = |more: &[Parameter]| {
+        [&[TypeName::Scalar.tensor().named("input"), TypeName::String.named("label")], more].concat()
+    };
+    let (list, output) = (|name| TypeName::Integer.array().named(name), [("output", TypeName::Scalar.tensor())]);
+    registry.register_primitive(MATMUL, &with(&[]), &output, read_matmul);
+    let window =
+        [list("size"), list("stride"), list("dilation"), list("before"), list("after"), TypeName::String.named("same")];
+    registry.register_primitive(CONV, &with(&window), &output, read_conv);
+    registry.register_primitive(GATHER, &with(&[TypeName::Integer.named("width")]), &output, read_gather);
+    #[cfg(feature = "quantize")]
+    {
+        registry.register_dumper(write_linear);
+        registry.register_dumper(write_lookup);
+    }
+    let mut framework = tract_nnef::nnef().with_registry(registry);
+    framework.allow_extended_identifier_syntax(true);
+    framework
+}
+
+fn operands(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<(OutletId, Arc<Weight>)> {
+    let label: String = call.named_arg_as(builder, "label")?;
+    let weights = builder.proto_model.resources.get(REGISTRY).and_then(|weights| weights.downcast_ref::<Weights>());
+    let weight =
+        weights.and_then(|weights| weights.0.get(&label).cloned()).with_context(|| format!("it has no {label:?}"))?;
+    Ok((call.named_arg_as(builder, "input")?, weight))
+}
+
+fn read_matmul(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<Value> {
+    let (x, weight) = operands(builder, call)?;
+    builder.wire(Linear::new(weight, None), &[x])
+}
+
+fn read_gather(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<Value> {
+    let ((indices, weight), width) = (operands(builder, call)?, call.named_arg_as(builder, "width")?);
+    builder.wire(Lookup { weight, width }, &[indices])
+}
+
+fn read_conv(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<Value> {
+    let ((x, weight), same): (_, String) = (operands(builder, call)?, call.named_arg_as(builder, "same")?);
+    let mut list = |name: &str| call.named_arg_as::<TVec<usize>>(builder, name);
+    let (kernel_shape, strides, dilations) = (list("size")?, list("stride")?, list("dilation")?);
+    let padding = match same.as_str() {
+        "upper" => PaddingSpec::SameUpper,
+        "lower" => PaddingSpec::SameLower,
+        _ => PaddingSpec::Explicit(list("before")?, list("after")?),
+    };
+    let taps: usize = kernel_shape.iter().product();
+    ensure!(
+        (1..=3).contains(&kernel_shape.len()) && weight.cols().is_multiple_of(taps),
+        "a window of {kernel_shape:?} does not fit its weight"
+    );
+    let (input_channels, output_channels) = (weight.cols() / taps * weight.groups, weight.rows());
+    let (strides, dilations, data_format) = (Some(strides), Some(dilations), DataFormat::NHWC);
+    let geometry = PoolSpec { data_format, kernel_shape, padding, dilations, strides, input_channels, output_channels };
+    builder.wire(Linear::new(weight, Some(geometry)), &[x])
+}
+
+fn write_linear(ast: &mut IntoAst, node: &TypedNode, op: &Linear) -> TractResult<Option<Arc<RValue>>> {
+    let (weight, x) = (&op.branches[0].main.weight, [ast.mapping[&node.inputs[0]].clone()]);
+    ensure!(*op == Linear::new(weight.clone(), op.geometry.clone()), "it has been fused, and is not portable");
+    let named = ("label", string(label(weight.site)));
+    let Some(spec) = &op.geometry else {
+        let padded = if matches!(weight.values, Values::Float(_)) {
+            weight.cols()
+        } else {
+            weight.cols().next_multiple_of(BLOCK)
+        };
+        let rows: String = ('a'..).filter(|axis| !"nk".contains(*axis)).take(node.outputs[0].fact.rank() - 1).collect();
+        let padding =
+            rows.chars().map(|_| 0).chain([padded - weight.cols()]).map(|after| tuple_2(numeric(0), numeric(after)));
+        let for_stock = [
+            ("shape", ints(&[weight.rows(), padded])),
+            ("padding", array(padding.collect::<Vec<_>>())),
+            ("expr", string(format!("nk,{rows}k->{rows}n"))),
+        ];
+        return Ok(Some(invocation(MATMUL, &x, &[&[named], &for_stock[..]].concat())));
+    };
+    let none = tvec![0; spec.rank()];
+    let (before, after, same) = match &spec.padding {
+        PaddingSpec::Explicit(before, after) => (before, after, ""),
+        PaddingSpec::Valid => (&none, &none, ""),
+        PaddingSpec::SameUpper => (&none, &none, "upper"),
+        PaddingSpec::SameLower => (&none, &none, "lower"),
+        other => bail!("a convolution has the padding {other:?}"),
+    };
+    let (size, stride, dilation) =
+        (("size", ints(&spec.kernel_shape)), ("stride", ints(&spec.strides())), ("dilation", ints(&spec.dilations())));
+    Ok(Some(invocation(
+        CONV,
+        &x,
+        &[named, size, stride, dilation, ("before", ints(before)), ("after", ints(after)), ("same", string(same))],
+    )))
+}
+
+fn write_lookup(ast: &mut IntoAst, node: &TypedNode, op: &Lookup) -> TractResult<Option<Arc<RValue>>> {
+    let arguments = [("label", string(label(op.weight.site))), ("width", numeric(op.width))];
+    Ok(Some(invocation(GATHER, &[ast.mapping[&node.inputs[0]].clone()], &arguments)))
+}
