@@ -7,7 +7,7 @@ use crate::stored::Stored;
 use crate::weight::{Arithmetic, Values, Weight};
 use bytes::Bytes;
 use rayon::ThreadPool;
-use rayon::prelude::*;
+
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
@@ -131,17 +131,30 @@ impl Settings {
         }
     }
 
-    /// Runs `one`, and `each` on every item, on all threads. With one thread, none is started.
-    fn side_by_side<A: Send, T: Sync, B: Send>(
+    /// Runs `one` on this thread, and `each` on every item on whichever thread is free. Their results come in any order.
+    fn side_by_side<A, T: Sync, B: Send>(
         &self,
-        one: impl FnOnce() -> A + Send,
+        one: impl FnOnce() -> A,
         items: &[T],
         each: impl Fn(&T) -> B + Send + Sync,
     ) -> TractResult<(A, Vec<B>)> {
-        if self.thread_count() == 1 {
-            return Ok((one(), items.iter().map(each).collect()));
-        }
-        Ok(self.pool()?.join(one, || items.par_iter().with_max_len(1).map(each).collect()))
+        let (queue, results) = (Mutex::new(items.iter()), Mutex::new(Vec::new()));
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let work = || {
+            std::iter::from_fn(next)
+                .map(&each)
+                .for_each(|result| results.lock().unwrap_or_else(PoisonError::into_inner).push(result))
+        };
+        // What `one` frees is then in the heap that the caller's runs will allocate from.
+        let own = || (one(), work()).0;
+        let first = match self.thread_count() {
+            1 => own(),
+            threads => self.pool()?.in_place_scope(|scope| {
+                (1..threads).for_each(|_| scope.spawn(|_| work()));
+                own()
+            }),
+        };
+        Ok((first, results.into_inner().unwrap_or_else(PoisonError::into_inner)))
     }
 
     /// Finishes a lowered graph, and orders its ops.

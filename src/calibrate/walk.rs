@@ -178,8 +178,12 @@ impl Walk<'_> {
         let mut residuals = node.inputs[1..].iter();
         for branch in &op.branches {
             let residual = if branch.residual { residuals.next() } else { None };
-            let residual = residual
-                .filter(|_| branch.gate.is_none() && branch.main.activation == Default::default() && op.groups() == 1);
+            let residual = residual.filter(|_| {
+                branch.gate.is_none()
+                    && branch.main.factors.is_none()
+                    && branch.main.activation == Default::default()
+                    && op.groups() == 1
+            });
             for projection in branch.projections().filter(|p| fresh.contains(&p.weight.site)) {
                 let (site, rows) = (projection.weight.site, projection.weight.rows());
                 let (Some(matrix), Some(target)) = (projection.weight.as_float(), &self.targets[site]) else {

@@ -35,10 +35,10 @@ pub fn from_ggml(bytes: &[u8], bits: Bits, rows: usize, cols: usize) -> Option<Q
     match bits {
         Bits::Four => {
             for (out, block) in codes.as_chunks_mut::<16>().0.iter_mut().zip(bytes.as_chunks::<18>().0) {
-                for (j, &pair) in block[2..].as_chunks().0.iter().enumerate() {
-                    let pair = u16::from_le_bytes(pair);
-                    (out[j], out[j + 8]) =
-                        ((pair & 0x0f | pair >> 4 & 0xf0) as u8, (pair >> 4 & 0x0f | pair >> 8 & 0xf0) as u8);
+                for (half, &bytes) in block[2..].as_chunks().0.iter().enumerate() {
+                    let bytes = u64::from_le_bytes(bytes);
+                    out[4 * half..][..4].copy_from_slice(&low_nibbles(bytes));
+                    out[4 * half + 8..][..4].copy_from_slice(&low_nibbles(bytes >> 4));
                 }
             }
         }
@@ -50,4 +50,13 @@ pub fn from_ggml(bytes: &[u8], bits: Bits, rows: usize, cols: usize) -> Option<Q
     }
     let (codes, scales, activations) = (codes.into(), Scales::F16(scales), Precision::Per32);
     Some(QuantizedMatrix { rows, cols, bits, block: BLOCK, codes, scales, zero_points: None, activations })
+}
+
+/// Those of eight bytes, side by side.
+#[inline(always)]
+fn low_nibbles(bytes: u64) -> [u8; 4] {
+    let x = bytes & 0x0f0f_0f0f_0f0f_0f0f;
+    let x = (x | x >> 4) & 0x00ff_00ff_00ff_00ff;
+    let x = (x | x >> 8) & 0x0000_ffff_0000_ffff;
+    ((x | x >> 16) as u32).to_le_bytes()
 }

@@ -1,9 +1,10 @@
 //! The three ops of the portable graph, as NNEF primitives that name their weight by its label.
 
 use super::manifest::label;
-use crate::ops::{Linear, Lookup};
+use crate::ops::{Late, Linear, Lookup};
 use crate::weight::{Values, Weight};
 use tract_core::ops::cnn::{PaddingSpec, PoolSpec};
+use tract_core::ops::einsum::EinSum;
 use tract_core::ops::nn::DataFormat;
 use tract_nnef::ast::parse::parse_fragments;
 use tract_nnef::internal::*;
@@ -29,7 +30,7 @@ pub fn stock_matmul() -> TractResult<FragmentDef> {
         {{
             weight = variable<scalar>(label = label, shape = shape);
             padded = pad(input, padding = padding);
-            output = tract_core_einsum([weight, padded], expr = expr, acc = \"f32\");
+            output = tract_core_einsum([weight, padded], expr = expr, out_dt = \"f32\");
         }}"
     );
     parse_fragments(&text)?.pop().context("the text is a fragment")
@@ -50,6 +51,7 @@ pub fn framework() -> Nnef {
     {
         registry.register_dumper(write_linear);
         registry.register_dumper(write_lookup);
+        registry.register_dumper(write_einsum);
     }
     let mut framework = tract_nnef::nnef().with_registry(registry);
     framework.allow_extended_identifier_syntax(true);
@@ -134,4 +136,12 @@ fn write_linear(ast: &mut IntoAst, node: &TypedNode, op: &Linear) -> TractResult
 fn write_lookup(ast: &mut IntoAst, node: &TypedNode, op: &Lookup) -> TractResult<Option<Arc<RValue>>> {
     let arguments = [("label", string(label(op.weight.site))), ("width", numeric(op.width))];
     Ok(Some(invocation(GATHER, &[ast.mapping[&node.inputs[0]].clone()], &arguments)))
+}
+
+/// tract would write it as a `matmul` among reshapes, which takes long to undo. The writer hides it in a [`Late`].
+fn write_einsum(ast: &mut IntoAst, node: &TypedNode, op: &Late) -> TractResult<Option<Arc<RValue>>> {
+    rule_if_some!(einsum = op.0.downcast_ref::<EinSum>());
+    let inputs: Vec<RValue> = node.inputs.iter().map(|input| (*ast.mapping[input]).clone()).collect();
+    let arguments = [("expr", string(einsum.axes.to_string())), ("out_dt", string("f32"))];
+    Ok(Some(invocation("tract_core_einsum", &[array(inputs).into()], &arguments)))
 }

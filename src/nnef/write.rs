@@ -6,12 +6,13 @@ use super::{GRAPH, dims, tensors};
 use crate::encode::is_ggml;
 use crate::format::{FORMAT_VERSION, precision_name};
 use crate::graph::Signature;
-use crate::ops::{If, Linear, Loop};
+use crate::ops::{If, Late, Linear, Loop};
 use crate::passes::pattern::{next, other, vector};
 use crate::passes::{each_op, weights};
 use crate::site::Site;
 use crate::weight::{Values, Weight};
 use std::io::Write;
+use tract_core::ops::einsum::EinSum;
 use tract_core::ops::math::{Add, add};
 use tract_nnef::ProtoModel;
 use tract_nnef::ast::LValue;
@@ -156,7 +157,10 @@ fn name_for_nnef(model: &mut TypedModel, outputs: &[Signature]) -> TractResult<(
             node.op.name(),
             node.name
         );
-        dims::simplify(&mut node.op).with_context(|| format!("node {:?}", node.name))?;
+        dims::check(node)?;
+        if node.op_as::<EinSum>().is_some_and(|op| !op.quantized) && node.outputs[0].fact.datum_type == DatumType::F32 {
+            node.op = Box::new(Late(node.op.clone()));
+        }
         if !(input && usable(&node.name)) {
             node.name = format!("tract_{id}");
         }
@@ -181,9 +185,10 @@ fn graph_files(model: &TypedModel, stock: bool) -> TractResult<Vec<(String, Vec<
         .body
         .retain(|line| !matches!(&line.left, LValue::Identifier(name) if name.0.starts_with("tract_nnef_")));
     tensors.retain(|label, _| !label.0.starts_with("tract_nnef_"));
+    doc.extension.retain(|(kind, _)| kind.0 != "tract_registry");
+    let registries = ["tract_core", REGISTRY].into_iter().take(if stock { 1 } else { 2 });
+    doc.extension.splice(0..0, registries.map(|registry| ("tract_registry".into(), registry.into())));
     if stock {
-        doc.extension.retain(|(_, registry)| registry != REGISTRY && registry != "tract_core");
-        doc.extension.insert(0, ("tract_registry".into(), "tract_core".into()));
         doc.fragments.push(primitives::stock_matmul()?);
     }
     doc.fragments.sort_by(|a, b| a.decl.id.cmp(&b.decl.id));

@@ -28,10 +28,11 @@ pub struct Branch {
     pub rectify: bool,
 }
 
-/// `activation(x · weightᵀ + bias)`.
+/// `activation(x · weightᵀ * factors + bias)`.
 #[derive(Clone, PartialEq)]
 pub struct Projection {
     pub weight: Arc<Weight>,
+    pub factors: Option<Arc<[f32]>>,
     pub bias: Option<Arc<[f32]>>,
     pub activation: Activation,
 }
@@ -48,10 +49,25 @@ impl Projection {
         self.bias = Some(more.enumerate().map(|(row, more)| old(row) + more).collect());
     }
 
+    /// Adds to the product itself, before its factors.
+    pub fn correct(&mut self, shifts: &[f32]) {
+        let factors = self.factors.clone();
+        self.add_bias(
+            shifts.iter().enumerate().map(|(row, shift)| shift * factors.as_ref().map_or(1.0, |factors| factors[row])),
+        );
+    }
+
+    pub fn multiply(&mut self, more: Vec<f32>) {
+        let times = |values: &Arc<[f32]>| values.iter().zip(&more).map(|(value, factor)| value * factor).collect();
+        self.bias = self.bias.as_ref().map(times);
+        self.factors = Some(self.factors.as_ref().map(times).unwrap_or_else(|| more.into()));
+    }
+
     fn affine<'a>(&'a self, packed: &'a [Packed], group: usize) -> Affine<'a> {
         let weights = &packed[group];
-        let bias = self.bias.as_ref().map(|bias| &bias[group * weights.rows()..][..weights.rows()]);
-        Affine { weights, bias, activation: self.activation }
+        let [factors, bias] = [&self.factors, &self.bias]
+            .map(|values| values.as_ref().map(|values| &values[group * weights.rows()..][..weights.rows()]));
+        Affine { weights, factors, bias, activation: self.activation }
     }
 }
 
@@ -63,7 +79,7 @@ impl Branch {
 
 impl Linear {
     pub fn new(weight: Arc<Weight>, geometry: Option<PoolSpec>) -> Linear {
-        let main = Projection { weight, bias: None, activation: Activation::Identity };
+        let main = Projection { weight, factors: None, bias: None, activation: Activation::Identity };
         let branches = vec![Branch { main, gate: None, residual: false, rectify: false }];
         Linear { geometry, norm: None, branches, arithmetic: Arithmetic::default() }
     }

@@ -35,6 +35,9 @@ impl View {
             {
                 return Some(View { split: Some(to[1].to_usize().ok().filter(|&len| len > 0)?), ..self.clone() });
             }
+            Some(AxisOp::Reshape(at, whole, parts)) if whole.len() == 1 && parts.len() > 1 => {
+                self.unsplit(*at, &whole[0], parts)?
+            }
             Some(AxisOp::Reshape(at, parts, whole)) => self.unmerged(*at, parts, whole)?,
             Some(op) => {
                 let back = |axis: usize| op.recip().transform_axis(axis);
@@ -43,6 +46,16 @@ impl View {
             }
         };
         (view.col + 1 == input.rank()).then_some(view)
+    }
+
+    fn unsplit(&self, at: usize, whole: &TDim, parts: &[TDim]) -> Option<View> {
+        let run: Vec<_> = parts.iter().cloned().zip((at..).map(Some)).collect();
+        let index = self.outer.windows(run.len()).position(|window| window == run)?;
+        let shift = |axis: usize| if axis > at { axis + 1 - parts.len() } else { axis };
+        let mut outer = self.outer.clone();
+        outer.splice(index..index + run.len(), [(whole.clone(), Some(at))]);
+        let outer = outer.into_iter().map(|(len, axis)| (len, axis.map(shift))).collect();
+        Some(View { outer, row: self.row.map(shift), col: shift(self.col), split: None })
     }
 
     fn unmerged(&self, at: usize, parts: &[TDim], whole: &[TDim]) -> Option<View> {

@@ -1,5 +1,6 @@
 //! Passes over tract graphs: finding their sites, swapping weights, and lowering to fused ops.
 
+mod declutter;
 mod find;
 mod fuse;
 mod grow;
@@ -23,8 +24,7 @@ use tract_core::internal::*;
 /// Declutters a portable graph and fuses what it can. Weights are not packed yet.
 pub fn lower(model: &mut TypedModel, arithmetic: Arithmetic) -> TractResult<()> {
     each_graph(model, &mut |model| {
-        shield_symbolic_factors(model)?;
-        model.declutter()?;
+        declutter::declutter(model)?;
         fuse::fuse(model, fuse::RULES, arithmetic.kernel)
     })?;
     // A float model is a reference for others, so nothing in it is rounded.

@@ -88,7 +88,7 @@ pub fn swap_op(op: &mut dyn TypedOp, replacements: &[Option<Replacement>], int8:
         for projection in linear.projections_mut() {
             let Some(Replacement { weight, bias }) = replacement(&projection.weight) else { continue };
             projection.weight = weight.clone();
-            bias.iter().for_each(|bias| projection.add_bias(bias.iter().copied()));
+            bias.iter().for_each(|bias| projection.correct(bias));
         }
     } else if let Some(lookup) = op.downcast_mut::<Lookup>() {
         if let Some(replacement) = replacement(&lookup.weight) {

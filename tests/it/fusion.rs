@@ -96,7 +96,11 @@ proptest! {
         let mut g = Graph::new(seed);
         let x = g.input(&[2, rows, 24], &["batch", "length"]);
         let product = g.with_weight("MatMul", &x, &[24, 24]);
-        let biased = g.with_weight("Add", &product, &[24]);
+        let mut biased = g.with_weight("Add", &product, &[24]);
+        if seed.is_multiple_of(2) {
+            let scaled = g.with_weight("Mul", &biased, &[24]);
+            biased = g.with_weight("Add", &scaled, &[24]);
+        }
         let mut y = activation(&mut g, &biased, kind);
         if gated {
             let gate = g.with_weight("MatMul", &x, &[24, 24]);

@@ -24,13 +24,15 @@ impl Job for Epilogue<'_> {
     fn run<S: Simd>(self, s: S) {
         let Epilogue { product, rows, cols, sums, gate_sums, out } = self;
         let sums = &mut sums[..rows.len() * WIDTH];
-        let mut bias = load_bias(s, &product.main, &cols);
+        scale(s, &product.main, &cols, sums);
+        let mut bias = load(s, product.main.bias, &cols);
         if product.main.activation != Activation::Identity || product.gate.is_some() {
             activate(s, product.main.activation, &bias, sums);
             bias = [0.0; WIDTH];
         }
         if let Some(gate) = &product.gate {
-            activate(s, gate.activation, &load_bias(s, gate, &cols), &mut gate_sums[..sums.len()]);
+            scale(s, gate, &cols, &mut gate_sums[..sums.len()]);
+            activate(s, gate.activation, &load(s, gate.bias, &cols), &mut gate_sums[..sums.len()]);
             for (sums, gates) in sums.as_chunks_mut::<WIDTH>().0.iter_mut().zip(gate_sums.as_chunks::<WIDTH>().0) {
                 for at in (0..WIDTH).step_by(S::LANES) {
                     let gated = s.read(sums, at) * s.read(gates, at);
@@ -64,14 +66,27 @@ fn store<S: Simd>(s: S, sums: &[f32; WIDTH], bias: &[f32; WIDTH], residual: bool
 }
 
 #[inline(always)]
-fn load_bias<S: Simd>(s: S, affine: &Affine, cols: &Range<usize>) -> [f32; WIDTH] {
+fn load<S: Simd>(s: S, by_column: Option<&[f32]>, cols: &Range<usize>) -> [f32; WIDTH] {
     let mut padded = [0.0; WIDTH];
-    if let Some(bias) = affine.bias {
+    if let Some(values) = by_column {
         for at in (0..cols.len()).step_by(S::LANES) {
-            s.write(&mut padded, at, s.read(bias, cols.start + at));
+            s.write(&mut padded, at, s.read(values, cols.start + at));
         }
     }
     padded
+}
+
+#[inline(always)]
+fn scale<S: Simd>(s: S, affine: &Affine, cols: &Range<usize>, sums: &mut [f32]) {
+    if affine.factors.is_some() {
+        let factors = load(s, affine.factors, cols);
+        for sums in sums.as_chunks_mut::<WIDTH>().0 {
+            for at in (0..WIDTH).step_by(S::LANES) {
+                let y = s.read(sums, at) * s.read(&factors, at);
+                s.write(sums, at, y);
+            }
+        }
+    }
 }
 
 #[inline(always)]

@@ -33,10 +33,11 @@ const MAX_PRODUCTS: usize = 4;
 /// A chunk's activations should fill about half of the smallest common second-level cache.
 const CHUNK_BYTES: usize = 300 << 10;
 
-/// `activation(x · weightsᵀ + bias)`.
+/// `activation(x · weightsᵀ * factors + bias)`.
 #[derive(Clone, Copy, Debug)]
 pub struct Affine<'a> {
     pub weights: &'a Packed,
+    pub factors: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
     pub activation: Activation,
 }
@@ -57,7 +58,7 @@ pub struct Product<'a> {
 impl<'a> Product<'a> {
     /// `x · weightsᵀ` and nothing more.
     pub fn plain(weights: &'a Packed) -> Self {
-        let main = Affine { weights, bias: None, activation: Activation::Identity };
+        let main = Affine { weights, factors: None, bias: None, activation: Activation::Identity };
         Product { main, gate: None, residual: false, rectify: false, out_stride: weights.rows(), out_offset: 0 }
     }
 

@@ -163,16 +163,16 @@ proptest! {
     #[test]
     fn epilogues_match_the_reference(seed: u64, rows in 1..20usize, outputs in 1..150usize, gated: bool, rectify: bool) {
         let rng = &mut fastrand::Rng::with_seed(seed);
-        let (x, residual) = (noise(rng, rows * 40), noise(rng, rows * outputs));
+        let (x, residual, factors) = (noise(rng, rows * 40), noise(rng, rows * outputs), noise(rng, outputs));
         let parts = [(); 2].map(|()| {
             let precision = PRECISIONS[rng.usize(..3)];
             (random_matrix(rng, outputs, 40, precision), noise(rng, outputs), ACTIVATIONS[rng.usize(..6)])
         });
         for kernel in Kernel::available() {
             let packed = parts.each_ref().map(|part| pack(kernel, &part.0));
-            let [main, gate] = [0, 1].map(|i| Affine { weights: &packed[i], bias: Some(&parts[i].1), activation: parts[i].2 });
+            let [main, gate] = [0, 1].map(|i| Affine { weights: &packed[i], factors: Some(&factors), bias: Some(&parts[i].1), activation: parts[i].2 });
             let sums = [0, 1].map(|i| reference(&x, &expand(&parts[i].0), 40, span(&packed[i], &parts[i].0)));
-            let value = |i: usize, at: usize| activate(parts[i].2, sums[i][at] + f64::from(parts[i].1[at % outputs]));
+            let value = |i: usize, at: usize| activate(parts[i].2, sums[i][at] * f64::from(factors[at % outputs]) + f64::from(parts[i].1[at % outputs]));
             let expected: Vec<f64> = (0..rows * outputs)
                 .map(|at| value(0, at) * if gated { value(1, at) } else { 1.0 } + f64::from(residual[at]))
                 .map(|y| if rectify { y.max(0.0) } else { y })

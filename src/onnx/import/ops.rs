@@ -2,15 +2,29 @@
 
 use super::dequantize::dequantize;
 use super::walk::Wiring;
-use crate::onnx::tensor::INT64;
+use crate::onnx::tensor::{INT64, datum_type};
 use crate::ops::{Late, Pad};
 use tract_core::internal::*;
-use tract_core::ops::array::{PadMode, Slice};
+use tract_core::ops::array::{MultiBroadcastTo, PadMode, Slice};
+use tract_core::ops::math::{add, mul};
+use tract_core::ops::nn::LayerNorm;
 
 /// The node's output, unless it is for tract's importer.
 pub fn wire(wiring: &mut Wiring) -> TractResult<Option<OutletId>> {
     Ok(Some(match wiring.node.standard_op() {
         "Cast" if wiring.node.int("to", 0) == i64::from(INT64) => to_integers(wiring)?,
+        "Cast"
+            if datum_type(wiring.node.int("to", 0) as i32).ok() == Some(wiring.fact(wiring.input(0)?).datum_type) =>
+        {
+            wiring.input(0)?
+        }
+        "LayerNormalization"
+            if wiring.node.output.len() == 1
+                && wiring.node.int("axis", -1) == -1
+                && wiring.fact(wiring.input(0)?).datum_type == DatumType::F32 =>
+        {
+            layer_norm(wiring)?
+        }
         "DequantizeLinear" => dequantize(wiring)?,
         "Flatten" => flatten(wiring)?,
         "Pad" if wiring.inputs.len() < 4 && wiring.optional(1).is_some_and(|pads| wiring.is_symbolic(pads)) => {
@@ -58,6 +72,33 @@ pub fn axis(axis: i64, rank: usize) -> TractResult<usize> {
 fn to_integers(wiring: &mut Wiring) -> TractResult<OutletId> {
     let x = wiring.input(0)?;
     if wiring.fact(x).datum_type.is_tdim() { Ok(x) } else { wiring.cast(x, DatumType::I64) }
+}
+
+/// tract's own takes it apart, for its declutter to put together again.
+fn layer_norm(wiring: &mut Wiring) -> TractResult<OutletId> {
+    let x = wiring.input(0)?;
+    let op = LayerNorm { axis: axis(-1, wiring.fact(x).rank())?, eps: rctensor0(wiring.node.float("epsilon", 1e-5)) };
+    let mut y = wiring.op(op, &[x])?;
+    for (index, op) in [(1, mul()), (2, add())] {
+        if let Some(operand) = wiring.optional(index) {
+            y = wire_with_rank_broadcast(format!("{}.{index}", wiring.name), &mut wiring.model, op, &[y, operand])?[0];
+        }
+    }
+    Ok(y)
+}
+
+/// A length that is broadcast with a fixed one is that one. tract would carry both through the whole graph.
+pub fn settle_lengths(wiring: &mut Wiring, mut y: OutletId) -> TractResult<OutletId> {
+    for (axis, dim) in wiring.fact(y).shape.to_tvec().into_iter().enumerate() {
+        if let TDim::Broadcast(terms) = &dim
+            && let Some(fixed) = terms.iter().find(|term| term.as_i64().is_some_and(|len| len != 1))
+        {
+            let mut shape = wiring.fact(y).shape.clone();
+            shape.set(axis, fixed.clone());
+            y = wiring.op(MultiBroadcastTo { shape }, &[y])?;
+        }
+    }
+    Ok(y)
 }
 
 /// tract's own refuses more than one symbolic dimension.

@@ -220,6 +220,8 @@ impl<'a> Importer<'a> {
             Some(y) => tvec!(y),
             None => self.stock.wire(&mut wiring)?,
         };
+        let outputs: TVec<OutletId> =
+            outputs.into_iter().map(|y| ops::settle_lengths(&mut wiring, y)).collect::<TractResult<_>>()?;
         ops::mend(&mut wiring, &self.given);
         wiring.fold();
         outputs.into_iter().map(|y| Ok(without_needless_symbols(target.graft(&wiring.model, y, &mut known)?))).collect()

@@ -1,4 +1,4 @@
-//! Taking the node after a product into the product's store: bias, activation, gate or residual.
+//! Taking the node after a product into the product's store: factors, bias, activation, gate or residual.
 
 use super::pattern::{fact, is_f32, is_unary, next, other, replace, scalar, vector};
 use crate::ops::{Branch, Filter, Linear};
@@ -27,6 +27,11 @@ pub fn absorb(_: Kernel, model: &TypedModel, node: &TypedNode) -> TractResult<Op
     let linear = bare && branch.main.activation == Activation::Identity;
     if let Some(bias) = term.filter(|_| linear).and_then(|term| vector(model, term, branch.main.weight.rows())) {
         branch.main.add_bias(bias.into_iter());
+    } else if let Some(factors) = other::<Mul>(model, reader, y)
+        .filter(|_| linear)
+        .and_then(|factor| vector(model, factor, branch.main.weight.rows()))
+    {
+        branch.main.multiply(factors);
     } else if let Some(activation) = then(model, branch.main.activation, reader, y).filter(|_| bare) {
         branch.main.activation = activation;
     } else if then(model, Activation::Identity, reader, y) == Some(RELU) {
