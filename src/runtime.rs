@@ -192,9 +192,10 @@ impl Settings {
     }
 }
 
-/// While a weight is packed it is in memory twice, which costs least at the start.
+/// While a weight is packed it is in memory twice, which for a large one costs least at the start. The
+/// rest stay in the order of their use, so that a product's prefetching runs on into the next one's.
 fn largest_first(weights: &mut [Arc<Weight>]) {
-    weights.sort_by_key(|weight| std::cmp::Reverse(weight.rows() * weight.cols()));
+    weights.sort_by_key(|weight| std::cmp::Reverse((weight.rows() * weight.cols()) >> 23));
 }
 
 /// By default tract keeps only small buffers from run to run, and the page faults of the large ones

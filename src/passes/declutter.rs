@@ -5,27 +5,39 @@
 
 use super::shield::shield_symbolic_factors;
 use tract_core::internal::*;
+use tract_core::ops::identity::Identity;
 use tract_core::optim::Optimizer;
 
 /// Passes, as they print themselves.
 const ROUND: [&str; 4] = ["declutter", "PushSliceUp", "PushSplitDown", "ChangeAxes"];
 
+const MOST_ROUNDS: usize = 5;
+
 pub fn declutter(model: &mut TypedModel) -> TractResult<()> {
     shield_symbolic_factors(model)?;
     let (optimizer, _proofs) = (Optimizer::declutter(), model.symbols.proof_cache_session());
     let mut session = optimizer.session();
-    for (round, name) in (0..2).flat_map(|round| ROUND.map(|name| (round, name))) {
+    for round in 0..MOST_ROUNDS {
         if has_foldable_node(model) {
             model.prop_consts()?;
         }
-        let pass = optimizer.passes.iter().find(|pass| format!("{pass:?}").starts_with(name));
-        session.run_one_pass_outer(
-            round,
-            &mut *pass.with_context(|| format!("tract has no pass {name}"))?.clone(),
-            model,
-        )?;
+        let mut before = 0;
+        for name in ROUND {
+            let pass = optimizer.passes.iter().find(|pass| format!("{pass:?}").starts_with(name));
+            before = model.nodes().len();
+            session.run_one_pass_outer(
+                round,
+                &mut *pass.with_context(|| format!("tract has no pass {name}"))?.clone(),
+                model,
+            )?;
+        }
+        // Moving axes is what gives the other passes more to do.
+        let moved = model.nodes().len() != before || model.nodes().iter().any(|node| node.op_is::<Identity>());
+        if round > 0 && !moved && !has_foldable_node(model) {
+            break;
+        }
     }
-    model.compact()
+    Ok(())
 }
 
 fn has_foldable_node(model: &TypedModel) -> bool {
