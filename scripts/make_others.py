@@ -98,7 +98,10 @@ FETCHERS: dict[str, Callable[[Path], None]] = {
 MODELS = {
     "t5-decoder": ("google-t5/t5-small", "text2text-generation-with-past", None, "decoder_model_merged.onnx"),
     "whisper-decoder": (
-        "openai/whisper-tiny", "automatic-speech-recognition-with-past", None, "decoder_model_merged.onnx"
+        "openai/whisper-tiny",
+        "automatic-speech-recognition-with-past",
+        None,
+        "decoder_model_merged.onnx",
     ),
     "detr": ("facebook/detr-resnet-50", "object-detection", image_model, "model.onnx"),
     "piper": (VOICE[0], "", voice, "model.onnx"),

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure tract-quant beside its peers, and print a Markdown table.
 
-    measure.py speed    [--threads N]...  [--plot FILE.svg] FOLDER ...
+    measure.py speed    [--threads N]...  [--workloads 'batch/*.npz'] [--plot FILE.svg] FOLDER ...
     measure.py accuracy [--calibrate] FOLDER ...
 
 A FOLDER holds model.onnx, and .npz inputs in timing/, calibration/ and evaluation/, as make_models.py
@@ -62,13 +62,13 @@ def time_ours(binary: str, model: Path, workload: Path, threads: int) -> float:
     return float(command(binary, "bench", model, "--input", workload, "--threads", threads, "--runs", 15)["median_ms"])
 
 
-def speed(binary: str, folders: list[Path], threads: int) -> dict[str, float]:
+def speed(binary: str, folders: list[Path], threads: int, workloads: str) -> dict[str, float]:
     """Each time is the best of three rounds' medians, taken in turns. Returns the leads over 4-bit peers."""
     header(f"ms, {threads} thread(s)", *PEERS, OURS, "lead, 4-bit", "lead, any")
     leads = {}
     for folder in folders:
         runners = {name: make(folder, threads) for name, make in PEERS.items()}
-        for workload in sorted((folder / "timing").glob("*.npz")):
+        for workload in sorted(folder.glob(workloads)):
             feed = dict(np.load(workload))
             timers: dict[str, Callable[[], float]] = {n: partial(time_peer, r, feed) for n, r in runners.items()}
             timers[OURS] = partial(time_ours, binary, quantized(binary, folder), workload, threads)
@@ -140,12 +140,13 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--binary", default=OURS)
     parser.add_argument("--threads", type=int, action="append")
+    parser.add_argument("--workloads", default="timing/*.npz")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--calibrate", action="store_true")
     args = parser.parse_args()
     if args.what == "accuracy":
         return accuracy(args.binary, args.folders, args.calibrate)
-    leads = {threads: speed(args.binary, args.folders, threads) for threads in args.threads or [1]}
+    leads = {threads: speed(args.binary, args.folders, threads, args.workloads) for threads in args.threads or [1]}
     if args.plot:
         plot(leads, args.plot)
 

@@ -1,5 +1,6 @@
 //! The formats that a weight can be stored in.
 
+use crate::encode::Scheme;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -35,8 +36,8 @@ pub(crate) fn parse_precision(word: &str) -> TractResult<Precision> {
         .with_context(|| format!("the activation choice {word:?} is unknown"))
 }
 
-/// How `quantize` stores a weight, from smallest to largest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// How `quantize` stores a weight.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Format {
     /// Blocks of 32 weights in 18 bytes.
@@ -45,6 +46,8 @@ pub enum Format {
     Q8_0,
     /// As it came.
     Float,
+    /// Rounded exactly as the scheme says, which calibration leaves alone.
+    Integer(Scheme),
 }
 
 impl Format {
@@ -52,13 +55,22 @@ impl Format {
         match self {
             Format::Q4_0 => Some(Bits::Four),
             Format::Q8_0 => Some(Bits::Eight),
+            Format::Integer(scheme) => Some(scheme.bits),
             Format::Float => None,
         }
     }
 
+    /// 0 for four bits, 1 for eight, and 2 for floats.
+    pub(crate) fn rung(self) -> usize {
+        self.bits().map_or(2, |bits| bits as usize / 8)
+    }
+
     /// What a matrix takes in it.
     pub(crate) fn bytes(self, rows: usize, cols: usize) -> usize {
-        self.bits().map_or(4 * rows * cols, |bits| block_bytes(bits, rows, cols))
+        match self {
+            Format::Integer(scheme) => scheme.bytes(rows, cols),
+            _ => self.bits().map_or(4 * rows * cols, |bits| block_bytes(bits, rows, cols)),
+        }
     }
 }
 
@@ -75,7 +87,8 @@ impl FromStr for Format {
             "q4_0" | "q4" => Ok(Format::Q4_0),
             "q8_0" | "q8" => Ok(Format::Q8_0),
             "f32" => Ok(Format::Float),
-            _ => Err(format!("unknown format {name:?}; use q4_0, q8_0 or f32")),
+            integer if integer.starts_with("int") => name.parse().map(Format::Integer),
+            _ => Err(format!("unknown format {name:?}; use q4_0, q8_0, f32, or an integer scheme such as int8")),
         }
     }
 }
@@ -86,6 +99,7 @@ impl fmt::Display for Format {
             Format::Q4_0 => "q4_0",
             Format::Q8_0 => "q8_0",
             Format::Float => "f32",
+            Format::Integer(scheme) => return scheme.fmt(f),
         })
     }
 }

@@ -25,7 +25,8 @@ pub fn fetch(name: &str, companions: &[&str], progress: &dyn Progress) -> TractR
     let path = repository.folder.join(&file);
     let beside = |name: &str| [&parts[2..parts.len() - 1], &[name]].concat().join("/");
     ensure!(repository.download(&file, &path)?, "{name} does not exist, or needs an HF_TOKEN that grants access to it");
-    for data in File::external_locations(&path)? {
+    let parts_of_it = if file.ends_with(".index.json") { shards(&path)? } else { File::external_locations(&path)? };
+    for data in parts_of_it {
         ensure!(
             repository.download(&beside(&data), &path.with_file_name(&data))?,
             "{name} needs {data:?}, which its repository lacks"
@@ -36,6 +37,15 @@ pub fn fetch(name: &str, companions: &[&str], progress: &dyn Progress) -> TractR
         let _found = repository.download(&beside(companion), &target)? || repository.download(companion, &target)?;
     }
     Ok(path)
+}
+
+/// The files that a safetensors index lists beside itself.
+fn shards(index: &Path) -> TractResult<std::collections::BTreeSet<String>> {
+    let index: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(index)?).with_context(|| format!("{} is not JSON", index.display()))?;
+    let names =
+        index["weight_map"].as_object().into_iter().flat_map(|map| map.values().filter_map(|shard| shard.as_str()));
+    Ok(names.filter(|name| Path::new(name).file_name().is_some_and(|last| last == *name)).map(Into::into).collect())
 }
 
 struct Repository<'a> {

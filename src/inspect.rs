@@ -1,5 +1,7 @@
 //! What a model file holds.
 
+#[cfg(feature = "quantize")]
+use crate::checkpoint::{Checkpoint, Named};
 use crate::format::precision_name;
 use crate::graph::{Signature, guard, quantized_share};
 use crate::interface::Interface;
@@ -17,7 +19,9 @@ use tract_core::internal::*;
 pub struct Inspection {
     /// With its external data.
     pub bytes: usize,
-    /// NNEF has none.
+    /// `ONNX`, `NNEF` or `safetensors`.
+    pub format: &'static str,
+    /// Only ONNX has one.
     pub opset: Option<i64>,
     pub inputs: Vec<Signature>,
     pub outputs: Vec<Signature>,
@@ -63,6 +67,10 @@ pub fn files_of(path: impl AsRef<Path>) -> TractResult<Vec<PathBuf>> {
 
 /// Describes the model at `path`. `dims` fixes symbolic dimensions for counting multiply-adds.
 pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<Inspection> {
+    #[cfg(feature = "quantize")]
+    if let Some((path, _)) = Checkpoint::locate(path.as_ref()) {
+        return Ok(describe_checkpoint(Checkpoint::open(&path)?));
+    }
     let stored = Stored::open(path.as_ref())?;
     let lowered = guard(|| {
         let mut model = stored.import()?;
@@ -81,6 +89,7 @@ pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<
         sites.iter().filter(|site| site.reason == Some(Reason::AlreadyQuantized)).map(|site| site.bytes).sum();
     Ok(Inspection {
         bytes: stored.len(),
+        format: if opset.is_some() { "ONNX" } else { "NNEF" },
         opset,
         inputs,
         outputs,
@@ -90,4 +99,28 @@ pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<
         quantized_macs_share,
         problem,
     })
+}
+
+#[cfg(feature = "quantize")]
+fn describe_checkpoint(checkpoint: Checkpoint) -> Inspection {
+    let describe = |tensor: &Named| WeightInfo {
+        name: tensor.name.clone(),
+        op: String::new(),
+        shape: tensor.shape.clone(),
+        format: tensor.type_name(),
+        activations: None,
+        bytes: tensor.bytes.len(),
+    };
+    Inspection {
+        bytes: checkpoint.len(),
+        format: "safetensors",
+        opset: None,
+        inputs: vec![],
+        outputs: vec![],
+        tensors: checkpoint.tensors.iter().map(describe).collect(),
+        metadata: checkpoint.metadata,
+        quantized_bytes_share: 0.0,
+        quantized_macs_share: None,
+        problem: Some("a checkpoint holds no graph".into()),
+    }
 }

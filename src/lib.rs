@@ -44,6 +44,8 @@ mod ops;
 mod passes;
 
 // Files, and running them.
+#[cfg(feature = "quantize")]
+mod checkpoint;
 mod decoder;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -63,6 +65,8 @@ pub mod text;
 mod calibrate;
 #[cfg(feature = "quantize")]
 pub mod evaluate;
+#[cfg(feature = "quantize")]
+pub mod lab;
 #[cfg(feature = "quantize")]
 pub mod output;
 #[cfg(feature = "quantize")]

@@ -1,6 +1,6 @@
 //! Sites: the constant weights of a graph, each seen once as a matrix, whoever uses it.
 
-use crate::encode::is_ggml;
+use crate::encode::{Granularity, Scheme, is_ggml};
 use crate::weight::{Values, Weight};
 use serde::Serialize;
 use std::collections::HashMap;
@@ -18,6 +18,10 @@ pub enum Reason {
     TransposedConv,
     /// A vector, or a stack of matrices.
     NotAMatrix,
+    /// GGUF cannot pad a row.
+    PartialBlocks,
+    /// Integers, or floats of 64 bits.
+    OtherType,
     /// Also a graph input, which a caller may replace.
     Overridable,
     NotFinite,
@@ -42,6 +46,8 @@ impl fmt::Display for Reason {
             Reason::Depthwise => "depthwise convolution",
             Reason::TransposedConv => "transposed convolution",
             Reason::NotAMatrix => "a vector or a batch, not one matrix",
+            Reason::PartialBlocks => "its rows are not whole blocks of 32",
+            Reason::OtherType => "not f32, f16 or bf16, and converted to f32",
             Reason::Overridable => "also a graph input, which callers may override",
             Reason::NotFinite => "holds NaN or infinity",
             Reason::TooLarge => "values overflow an f16 scale",
@@ -98,7 +104,14 @@ impl Site {
             Some(Values::Blocks(matrix)) => match (is_ggml(matrix), matrix.bits) {
                 (true, Bits::Four) => "q4_0".into(),
                 (true, Bits::Eight) => "q8_0".into(),
-                (false, bits) => format!("int{}/{}", bits as u8, matrix.block),
+                (false, bits) => {
+                    let granularity = if matrix.blocks_per_row() == 1 {
+                        Granularity::Channel
+                    } else {
+                        Granularity::Block(matrix.block)
+                    };
+                    Scheme { bits, granularity, symmetric: matrix.zero_points.is_none(), percentile: None }.to_string()
+                }
             },
             _ => format!("{:?}", self.float_type).to_lowercase(),
         }

@@ -5,6 +5,7 @@
 //! All sums run in an order that does not depend on the number of threads.
 
 mod algebra;
+mod capture;
 mod compare;
 mod damage;
 mod draw;
@@ -16,6 +17,7 @@ mod rig;
 mod room;
 mod walk;
 
+pub use capture::{capture, error_feedback};
 pub use compare::{Comparison, SiteDamage, compare};
 pub use damage::damages;
 pub use draw::{Drawn, Likeness, draw};

@@ -10,7 +10,7 @@ use super::moments::Moments;
 use super::pass::Pass;
 use super::rig::Rig;
 use crate::encode::scales::{code, inverse, level};
-use crate::encode::{Encoded, encode};
+use crate::encode::{Encoded, encode, is_ggml};
 use crate::ops::{Linear, floats};
 use crate::passes::{Replacement, swap_op, weights};
 use crate::progress::Progress;
@@ -30,6 +30,9 @@ pub struct Target<'a> {
     pub shared: bool,
 }
 
+/// The damping that real inputs get.
+pub(super) const DAMPING: f32 = 0.08;
+
 /// How far to believe what the samples show.
 #[derive(Clone, Copy)]
 struct Caution {
@@ -46,7 +49,7 @@ impl Caution {
         let (damping, trust) = match likeness {
             // A focus rests on one row of each sample, however many others there are.
             Likeness::Close if focused => (0.35, 0.4),
-            Likeness::Close => (0.08, 1.0),
+            Likeness::Close => (DAMPING, 1.0),
             Likeness::Partial => (0.2, 0.8),
             Likeness::Distant => (0.7, 0.3),
         };
@@ -140,6 +143,12 @@ impl Walk<'_> {
     fn calibrate(&mut self, node: &TypedNode, op: &Linear, fresh: &[usize]) -> TractResult<()> {
         let cols = op.branches[0].main.weight.cols();
         let [float, quantized] = [self.values(0, node.inputs[0])?, self.values(1, node.inputs[0])?];
+        // An integer scheme says for itself how to round.
+        let fresh: Vec<usize> = fresh
+            .iter()
+            .copied()
+            .filter(|&site| self.targets[site].as_ref().is_some_and(|target| is_ggml(&target.plain.matrix)))
+            .collect();
         // Shapes can depend on values, and then the two graphs may disagree on them.
         if fresh.is_empty()
             || cols as f64 > MAX_COLS * self.rig.room.share.sqrt()

@@ -4,6 +4,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use tract_quant::kernels::Kernel;
+use tract_quant::prelude::TractResult;
 use tract_quant::{Format, Settings};
 
 /// Quantize ONNX models to 4 bits, and run them fast.
@@ -33,21 +34,89 @@ pub enum Command {
     Bench(Bench),
     /// Continue a text with a language model
     Generate(Generate),
+    /// Try ways of rounding on a weight, or time one product
+    #[command(subcommand)]
+    Lab(Lab),
+}
+
+#[derive(Subcommand)]
+pub enum Lab {
+    /// Show the size and error of each way of rounding a weight
+    Compare(Box<LabCompare>),
+    /// Time one vector times a large matrix, in f32 and in Q4_0
+    Matvec(LabMatvec),
+}
+
+#[derive(Args)]
+pub struct LabCompare {
+    /// gaussian, laplace, uniform or offset; an .f32bin or .npy file, or a folder of them; or a model
+    #[arg(long, value_name = "SOURCE", default_value = "gaussian")]
+    pub weights: PathBuf,
+    /// The weights of a model whose name, or whose node's name, matches PATTERN, with * and ?
+    #[arg(long, value_name = "PATTERN")]
+    pub tensor: Vec<String>,
+    /// Of generated weights
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub rows: usize,
+    /// Of generated weights
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub cols: usize,
+    /// The activations: a generator, an .f32bin or .npy file, or a folder with one for each weight
+    #[arg(long, value_name = "SOURCE", default_value = "gaussian")]
+    pub inputs: PathBuf,
+    /// Capture the activations by running the model on an .npz file, a text file, or a folder
+    #[arg(long, value_name = "SAMPLES", conflicts_with = "inputs")]
+    pub samples: Option<PathBuf>,
+    /// The rows of activations to generate or capture
+    #[arg(long, value_name = "N", default_value = "2048")]
+    pub input_rows: NonZeroUsize,
+    /// A file of one f32 for each column, or a llama.cpp imatrix [default: from the activations]
+    #[arg(long, value_name = "FILE")]
+    pub importance: Option<PathBuf>,
+    /// The entry of the imatrix [default: the weight's name]
+    #[arg(long, value_name = "NAME", requires = "importance")]
+    pub importance_entry: Option<String>,
+    /// Try only these: names from the table, or any integer scheme
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = approach)]
+    pub approach: Vec<String>,
+    /// The approach whose ratio is 1
+    #[arg(long, value_name = "NAME", default_value = "q4_0", value_parser = approach)]
+    pub baseline: String,
+    /// For the generators
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Write the ratios as an SVG picture
+    #[arg(long, value_name = "FILE")]
+    pub plot: Option<PathBuf>,
+    #[command(flatten)]
+    pub sample_options: Inputs,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct LabMatvec {
+    #[arg(long, value_name = "N", default_value_t = 10240)]
+    pub rows: usize,
+    #[arg(long, value_name = "N", default_value_t = 2560)]
+    pub cols: usize,
+    #[command(flatten)]
+    pub machine: Machine,
 }
 
 #[derive(Args)]
 pub struct Quantize {
     pub model: PathBuf,
-    /// [default: NAME.q4.onnx beside the model]
+    /// An .onnx or .nnef.tar file or, for a safetensors checkpoint, a .gguf file [default: NAME.q4.onnx beside the model]
     #[arg(short, long)]
     pub output: Option<PathBuf>,
-    /// Store every weight that can be as q4_0 or q8_0 [default: q4_0 but for the few that cannot bear it]
+    /// Store every weight that can be as q4_0, q8_0, or an integer scheme such as int4-block64-asym [default: q4_0 but for the few that cannot bear it]
     #[arg(long = "type", value_name = "TYPE", value_parser = block_format)]
     pub format: Option<Format>,
     /// An .npz file, a text file, a folder of .npz files or images, or `none` to run no model [default: generated inputs]
     #[arg(long, value_name = "SAMPLES")]
     pub calibrate: Option<PathBuf>,
-    /// Give the weights or nodes whose names match PATTERN, with * and ?, the format q4_0, q8_0 or f32
+    /// Give the weights or nodes whose names match PATTERN, with * and ?, a format: one of --type, or f32
     #[arg(long, value_name = "PATTERN=FORMAT", value_parser = pair::<Format>)]
     pub set: Vec<(String, Format)>,
     /// The most that the output may take, such as 20MB or 16MiB
@@ -163,7 +232,7 @@ pub struct Machine {
     /// [default: the cores that this process may use]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// avx512-vnni, avx-vnni, avx2 or portable [default: the best that this processor has]
+    /// avx512-vnni, avx-vnni, avx2, neon-i8mm, neon-dot, neon or portable [default: the best that this processor has]
     #[arg(long, value_name = "NAME")]
     kernel: Option<Kernel>,
     /// What quantized weights are multiplied with
@@ -181,17 +250,23 @@ enum Activations {
 }
 
 impl Machine {
-    pub fn settings(&self) -> Settings {
-        Settings {
+    pub fn settings(&self) -> TractResult<Settings> {
+        Ok(Settings {
             threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
             kernel: self.kernel.unwrap_or_default(),
             float_activations: self.activations == Activations::F32,
-        }
+        })
     }
 }
 
 fn block_format(name: &str) -> Result<Format, String> {
-    name.parse().ok().filter(|&format| format != Format::Float).ok_or("use q4_0, q4, q8_0 or q8".into())
+    Some(name.parse()?)
+        .filter(|&format| format != Format::Float)
+        .ok_or("use q4_0, q8_0, or an integer scheme such as int8".into())
+}
+
+fn approach(name: &str) -> Result<String, String> {
+    tract_quant::lab::approach(name).map(|approach| approach.name()).map_err(|error| error.to_string())
 }
 
 fn pair<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {

@@ -18,7 +18,7 @@ small { color: #616e7c }
 .size span { background: #2563a8 }
 ";
 
-fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 

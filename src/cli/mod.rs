@@ -3,6 +3,7 @@
 mod args;
 mod bars;
 mod html;
+mod lab;
 mod tables;
 
 use args::{Cli, Command};
@@ -67,6 +68,7 @@ fn dispatch(cli: &Cli, bars: &Bars) -> TractResult<Outcome> {
         Command::Run(args) => run(args, bars),
         Command::Compare(args) => compare(args, bars),
         Command::Bench(args) => bench(args, bars),
+        Command::Lab(command) => lab::dispatch(command, bars),
         Command::Generate(args) => generate(args, !cli.json, bars),
     }
 }
@@ -99,18 +101,23 @@ fn quantize(args: &args::Quantize, bars: &Bars) -> TractResult<Outcome> {
         dims: args.inputs.dim.clone(),
         tokenizer: args.inputs.tokenizer.clone(),
         dry_run: args.dry_run,
-        settings: args.machine.settings(),
+        settings: args.machine.settings()?,
         beside: None,
     };
+    let start = Instant::now();
     let report = tract_quant::quantize_file_with(&model, &output, &options, bars)?;
     let (mut json, peak) = (json!(report), evaluate::peak_rss_bytes());
-    json["peak_rss_bytes"] = json!(peak);
-    Ok(Outcome { warnings: report.notes.clone(), ..Outcome::new(json, tables::report(&report, args.dry_run, peak)) })
+    let seconds = start.elapsed().as_secs_f64();
+    (json["peak_rss_bytes"], json["seconds"]) = (json!(peak), json!(seconds));
+    Ok(Outcome {
+        warnings: report.notes.clone(),
+        ..Outcome::new(json, tables::report(&report, args.dry_run, peak, seconds))
+    })
 }
 
 fn run(args: &args::Run, bars: &Bars) -> TractResult<Outcome> {
     let path = locate(&args.model, &[], bars)?;
-    let (model, own) = (args.machine.settings().load(&path)?, tract_quant::files_of(&path)?);
+    let (model, own) = (args.machine.settings()?.load(&path)?, tract_quant::files_of(&path)?);
     let files = samples::run_npz(&model, &args.input, &args.output, &own, bars)?;
     let files: Vec<String> = files.iter().map(|file| file.display().to_string()).collect();
     let text = if let [file] = &files[..] {
@@ -129,7 +136,7 @@ fn compare(args: &args::Compare, bars: &Bars) -> TractResult<Outcome> {
         output::check_target(page, inputs.iter().map(PathBuf::as_path))?;
     }
     let comparison =
-        tract_quant::compare(&reference, &model, &source(&args.input, &args.inputs), &args.machine.settings(), bars)?;
+        tract_quant::compare(&reference, &model, &source(&args.input, &args.inputs), &args.machine.settings()?, bars)?;
     if let Some(page) = &args.html {
         output::write_file(page, html::page(&comparison, &reference, &model).as_bytes())?;
     }
@@ -139,7 +146,7 @@ fn compare(args: &args::Compare, bars: &Bars) -> TractResult<Outcome> {
 }
 
 fn bench(args: &args::Bench, bars: &Bars) -> TractResult<Outcome> {
-    let (path, settings) = (locate(&args.model, &[], bars)?, args.machine.settings());
+    let (path, settings) = (locate(&args.model, &[], bars)?, args.machine.settings()?);
     let start = Instant::now();
     let model = settings.load(&path)?;
     let load_ms = start.elapsed().as_secs_f64() * 1e3;
@@ -154,24 +161,27 @@ fn bench(args: &args::Bench, bars: &Bars) -> TractResult<Outcome> {
         "peak_rss_bytes": peak, "kernel": kernel, "threads": threads, "inputs": source.origin(),
     });
     let shapes: Vec<String> = sample.inputs.iter().take(3).map(|input| format!("{:?}", input.shape())).collect();
-    let mut text = tables::facts([
-        (
-            "time",
-            format!("{:.3} ms median, {:.3} ms fastest, of {} runs", timing.median_ms, timing.min_ms, timing.runs),
-        ),
-        (
-            "input",
-            format!(
-                "{}, {}{}",
-                tables::origin(source.origin()),
-                shapes.join(" "),
-                if sample.inputs.len() > 3 { " ..." } else { "" }
+    let mut text = tables::facts(
+        [
+            (
+                "time",
+                format!("{:.3} ms median, {:.3} ms fastest, of {} runs", timing.median_ms, timing.min_ms, timing.runs),
             ),
-        ),
-        ("load", format!("{load_ms:.1} ms")),
-        ("memory", peak.map_or("unknown".into(), |peak| tables::bytes(peak as usize))),
-        ("kernel", format!("{kernel}, {threads} thread{}", if threads == 1 { "" } else { "s" })),
-    ]);
+            (
+                "input",
+                format!(
+                    "{}, {}{}",
+                    tables::origin(source.origin()),
+                    shapes.join(" "),
+                    if sample.inputs.len() > 3 { " ..." } else { "" }
+                ),
+            ),
+            ("load", format!("{load_ms:.1} ms")),
+            ("memory", peak.map_or("unknown".into(), |peak| tables::bytes(peak as usize))),
+        ]
+        .into_iter()
+        .chain(tables::machine(&settings)),
+    );
     if args.profile {
         let ops = evaluate::profile(&model, &sample, timing.runs, &settings)?;
         (json["profile"], text) = (json!(ops), format!("{}\n\n{text}", tables::profile(&ops)));
@@ -181,7 +191,7 @@ fn bench(args: &args::Bench, bars: &Bars) -> TractResult<Outcome> {
 
 fn generate(args: &args::Generate, stream: bool, bars: &Bars) -> TractResult<Outcome> {
     let path = locate(&args.model, &["tokenizer.json"], bars)?;
-    let mut decoder = Decoder::load(&path, &args.machine.settings())?;
+    let mut decoder = Decoder::load(&path, &args.machine.settings()?)?;
     let tokenizer = Tokenizer::open(&args.tokenizer.clone().unwrap_or_else(|| tokenizer_beside(&path)))?;
     let temperature = args.temperature.unwrap_or(if args.seed.is_some() { 0.8 } else { 0.0 });
     let mut sampler = Sampler::new(temperature as f32, args.seed.unwrap_or(0));

@@ -4,14 +4,14 @@ use comfy_table::{Table, presets};
 use std::collections::BTreeMap;
 use tract_quant::evaluate::{OpTime, OutputError};
 use tract_quant::samples::Origin;
-use tract_quant::{Comparison, Inspection, Report, Signature, WeightInfo};
+use tract_quant::{Comparison, Inspection, Report, Settings, Signature, WeightInfo};
 
 /// A model's names are text, and must not move the cursor or change the terminal's state.
 pub fn printable(text: &str) -> String {
     text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
 }
 
-fn table<const N: usize>(header: Option<[&str; N]>, rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: Option<[&str; N]>, rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     table.add_rows(header);
@@ -41,6 +41,11 @@ pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
+pub fn machine(settings: &Settings) -> Vec<(&'static str, String)> {
+    let threads = settings.thread_count();
+    vec![("kernel", format!("{}, {threads} thread{}", settings.kernel, if threads == 1 { "" } else { "s" }))]
+}
+
 pub fn origin(origin: Origin) -> &'static str {
     if origin == Origin::Real { "real" } else { "generated" }
 }
@@ -68,7 +73,7 @@ fn describe_error(output: &OutputError) -> String {
 }
 
 /// A dry run lists every weight. Otherwise only those with a reason are listed.
-pub fn report(report: &Report, dry_run: bool, peak: Option<u64>) -> String {
+pub fn report(report: &Report, dry_run: bool, peak: Option<u64>, seconds: f64) -> String {
     let listed: Vec<_> = report.tensors.iter().filter(|tensor| dry_run || tensor.reason.is_some()).collect();
     let rows =
         listed.iter().map(|tensor| weight_row(&tensor.weight, tensor.reason.map(String::from).unwrap_or_default()));
@@ -104,9 +109,11 @@ pub fn report(report: &Report, dry_run: bool, peak: Option<u64>) -> String {
                 report.compression_ratio
             )),
         ),
+        ("shards", report.shards.map(|shards| shards.to_string())),
         ("error", Some(error.unwrap_or("not checked".into()))),
         ("speed", speed),
         ("memory", peak.map(|peak| format!("{} at most while quantizing", bytes(peak as usize)))),
+        ("time", Some(format!("{seconds:.1} s"))),
         ("wrote", Some(if dry_run { "nothing: this is a dry run".into() } else { files.join(", ") })),
     ];
     sections([
@@ -122,7 +129,7 @@ pub fn inspection(inspection: &Inspection) -> String {
                 signature.shape.iter().map(|dim| dim.as_str().map_or_else(|| dim.to_string(), Into::into)).collect();
             [signature.name.clone(), signature.element_type.clone(), format!("[{}]", dims.join(", "))]
         };
-        Some(table(Some([title, "type", "shape"]), list.iter().map(row)))
+        (!list.is_empty()).then(|| table(Some([title, "type", "shape"]), list.iter().map(row)))
     };
     let shorten =
         |value: &str| value.char_indices().nth(120).map_or(value.into(), |(end, _)| format!("{}...", &value[..end]));
@@ -143,7 +150,7 @@ pub fn inspection(inspection: &Inspection) -> String {
         (!inspection.tensors.is_empty())
             .then(|| table(Some(["weight", "op", "shape", "format", "size", "activations"]), weights)),
         Some(facts([
-            ("format", inspection.opset.map_or("NNEF".into(), |opset| format!("ONNX, opset {opset}"))),
+            ("format", inspection.opset.map_or(inspection.format.into(), |opset| format!("ONNX, opset {opset}"))),
             ("size", size),
             ("multiply-adds", macs),
         ])),

@@ -1,4 +1,4 @@
-//! Encoders: the ways to choose a matrix's Q4_0 or Q8_0 blocks from its weights alone.
+//! Encoders: the ways to choose a matrix's blocks from its weights alone.
 //!
 //! ```
 //! use tract_quant::encode;
@@ -12,13 +12,17 @@
 //! ```
 
 mod ggml;
+mod integer;
 pub(crate) mod scales;
 
 pub use ggml::{from_ggml, is_ggml, to_ggml};
+pub use integer::{Granularity, Integers, Scheme, dynamic};
 
+use crate::format::Format;
 use half::f16;
 use rayon::prelude::*;
 use scales::Chooser;
+use tract_core::prelude::TractResult;
 use tract_quant_kernels::{BLOCK, Bits, FloatMatrix, Precision, QuantizedMatrix, Scales};
 
 /// A matrix in blocks.
@@ -49,7 +53,19 @@ pub fn round(matrix: &FloatMatrix, bits: Bits) -> Encoded {
 
 /// Scale search: of sixteen scales for each block, the one with the least squared error.
 pub fn search(matrix: &FloatMatrix, bits: Bits) -> Encoded {
-    let chooser = Chooser::new(bits, Precision::Per32, &vec![1.0; matrix.cols()]);
+    search_weighted(matrix, bits, &vec![1.0; matrix.cols()])
+}
+
+/// Scale search with a weight on each column's error, such as the sum of its squared activations.
+pub fn search_weighted(matrix: &FloatMatrix, bits: Bits, importance: &[f32]) -> Encoded {
+    assert_eq!(importance.len(), matrix.cols(), "there is one importance for each column");
+    // A block of columns that nothing has excited yet still needs a scale.
+    let top = importance.iter().fold(f32::MIN_POSITIVE, |top, &value| top.max(value));
+    let chooser = Chooser::new(
+        bits,
+        Precision::Per32,
+        &importance.iter().map(|value| (value / top).max(1e-9)).collect::<Vec<_>>(),
+    );
     encode(matrix, bits, Precision::Per32, |_, weights, scales, codes| {
         chooser.choose(weights, scales);
         for ((block, scale), codes) in weights.iter().zip(scales).zip(codes) {
@@ -57,6 +73,21 @@ pub fn search(matrix: &FloatMatrix, bits: Bits) -> Encoded {
             *codes = block.map(|weight| scales::code(bits, scales::level(bits, weight * inverse)));
         }
     })
+}
+
+/// A matrix in `format` with no data to learn from: by scale search, or as its scheme says.
+pub(crate) fn plain(matrix: &FloatMatrix, format: Format) -> TractResult<Option<Encoded>> {
+    match format {
+        Format::Integer(scheme) => Ok(Some(scheme.quantize(matrix)?.encoded)),
+        _ => Ok(format.bits().map(|bits| search(matrix, bits))),
+    }
+}
+
+/// The values that a matrix's codes stand for.
+pub fn decode(matrix: &QuantizedMatrix) -> Vec<f32> {
+    let mut values = vec![0.0; matrix.rows * matrix.cols];
+    matrix.read_rows(0..matrix.rows, &mut values);
+    values
 }
 
 /// Builds a matrix row by row, on all threads. `encoder` is given a row's index and its blocks,

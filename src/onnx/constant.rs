@@ -74,13 +74,41 @@ impl Constant {
             "Transpose" => {
                 let rank = input.axes.len() as i64;
                 let order = node.attribute("perm").map_or_else(|| (0..rank).rev().collect(), |perm| perm.ints.clone());
-                let valid = order.len() == input.axes.len() && (0..rank).all(|axis| order.contains(&axis));
+                let valid = order.len() == input.axes.len() && is_permutation(&order);
                 valid.then(|| order.iter().map(|&axis| input.axes[axis as usize]).collect())?
             }
+            "Expand" => input.expanded(&scope.get(node.input(1))?.ints()?)?,
             "Reshape" => input.reshaped(&scope.get(node.input(1))?.ints()?)?,
             _ => return None,
         };
         Some(Constant { axes, ..input.clone() })
+    }
+
+    fn expanded(&self, shape: &[i64]) -> Option<Vec<(usize, usize)>> {
+        let axis = |(&(len, stride), &to): (&(usize, usize), &i64)| match usize::try_from(to).ok()? {
+            to if to == len => Some((len, stride)),
+            to => (len == 1 && to <= 1 << 28).then_some((to, 0)),
+        };
+        (shape.len() == 2 && self.axes.len() == 2).then(|| self.axes.iter().zip(shape).map(axis).collect())?
+    }
+
+    /// Whether it repeats what is stored along this axis.
+    pub fn repeats(&self, axis: usize) -> bool {
+        matches!(self.axes.get(axis), Some((2.., 0)))
+    }
+
+    /// The first column of a matrix that has `rows` rows of one value each, as a constant of its own.
+    pub fn column(&self, rows: usize) -> Option<Constant> {
+        let (&[(len, stride), (width, _)], Data::Plain(data_type, bytes)) = (&self.axes[..], &self.stored.data) else {
+            return None;
+        };
+        if len != rows || (width > 1 && !self.repeats(1)) || self.stored.overridable {
+            return None;
+        }
+        let size = bytes.len().checked_div(self.stored.shape.iter().product()).filter(|&size| size > 0)?;
+        let column: Vec<u8> = (0..rows).flat_map(|row| &bytes[row * stride * size..][..size]).copied().collect();
+        let (name, data) = (self.stored.name.clone(), Data::Plain(*data_type, column.into()));
+        Some(Constant::new(Stored { name, shape: vec![rows, 1], data, overridable: false }, self.data_type))
     }
 
     fn reshaped(&self, spec: &[i64]) -> Option<Vec<(usize, usize)>> {
@@ -142,6 +170,10 @@ impl Constant {
         let cols: Vec<_> = cols.iter().map(|&axis| self.axes[axis]).collect();
         Some(FloatMatrix::new(bytes.clone(), float_type(*data_type)?, &[self.axes[row]], &cols))
     }
+}
+
+pub fn is_permutation(order: &[i64]) -> bool {
+    (0..order.len() as i64).all(|axis| order.contains(&axis))
 }
 
 fn row_major(shape: &[usize]) -> Vec<(usize, usize)> {

@@ -99,7 +99,9 @@ impl Finder<'_> {
             ["MatMul", "Gemm", "Conv", "ConvTranspose", "Gather"].into_iter().find(|&op| op == node.standard_op())?;
         let on_left = op == "Gather" || (matches!(op, "MatMul" | "Gemm") && !scope.contains_key(node.input(1)));
         let input = usize::from(!on_left);
-        let constant = scope.get(node.input(input)).filter(|constant| constant.len() > 0)?;
+        let constant = scope
+            .get(node.input(input))
+            .filter(|constant| constant.len() > 0 && !constant.repeats(0) && !constant.repeats(1))?;
         let (kind, stored, rank) = (float_type(constant.data_type)?, &constant.stored, constant.axes.len());
         let groups = usize::try_from(node.int("group", 1)).ok().filter(|&groups| groups > 0)?;
         let matrix = |row: usize| Ok((row, vec![1 - row]));

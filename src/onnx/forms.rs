@@ -5,7 +5,8 @@ use super::proto::{Attribute, Function, Graph, Node, Opset};
 use super::rewrite::Core;
 use super::tensor::{FLOAT, FLOAT16, UINT8};
 use super::{DOMAIN, MICROSOFT};
-use crate::format::{parse_precision, precision_name};
+use crate::encode::Scheme;
+use crate::format::{Format, parse_precision, precision_name};
 use crate::site::Site;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use tract_core::internal::*;
@@ -14,7 +15,8 @@ use tract_quant_kernels::{BLOCK, Bits, Precision};
 /// How a site is to be written.
 #[derive(Clone, Copy, Debug)]
 pub struct Stored {
-    pub bits: Bits,
+    /// Any but `Float`.
+    pub format: Format,
     pub activations: Precision,
     /// Whether its encoding comes with a bias.
     pub biased: bool,
@@ -23,14 +25,54 @@ pub struct Stored {
 /// What follows a site's name in the names of its initializers.
 pub const CODES: &str = ":codes";
 pub const SCALES: &str = ":scales";
+pub const ZEROS: &str = ":zeros";
 pub const BIAS: &str = ":bias";
 
 pub fn site_name(codes: &str) -> &str {
     codes.strip_suffix(CODES).unwrap_or(codes)
 }
 
-pub fn decoder_name(bits: Bits) -> &'static str {
-    if bits == Bits::Four { "DecodeQ4_0" } else { "DecodeQ8_0" }
+impl Stored {
+    pub fn bits(&self) -> Bits {
+        self.format.bits().expect("floats are not stored as blocks")
+    }
+
+    pub fn scheme(&self) -> Option<Scheme> {
+        if let Format::Integer(scheme) = self.format { Some(scheme) } else { None }
+    }
+
+    pub fn block(&self) -> usize {
+        self.scheme().map_or(BLOCK, |scheme| scheme.block())
+    }
+
+    /// The shape of the scales, before any `Expand`.
+    pub fn scale_shape(&self, rows: usize, cols: usize) -> [usize; 2] {
+        self.scheme().map_or([rows, cols.div_ceil(BLOCK)], |scheme| scheme.scale_shape(rows, cols))
+    }
+
+    pub fn has_zeros(&self) -> bool {
+        self.scheme().is_some_and(|scheme| !scheme.symmetric)
+    }
+}
+
+/// One of the functions that decode a convolution's blocks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Decoder {
+    pub bits: Bits,
+    pub zeros: bool,
+}
+
+impl Decoder {
+    pub const ALL: [Decoder; 4] = [
+        Decoder { bits: Bits::Four, zeros: false },
+        Decoder { bits: Bits::Eight, zeros: false },
+        Decoder { bits: Bits::Four, zeros: true },
+        Decoder { bits: Bits::Eight, zeros: true },
+    ];
+
+    pub fn name(self) -> String {
+        format!("DecodeQ{}_{}", self.bits as u8, if self.zeros { "Zeros" } else { "0" })
+    }
 }
 
 pub fn parse_activations(json: &str) -> TractResult<HashMap<String, Precision>> {
@@ -44,7 +86,7 @@ pub struct Forms<'a> {
     stored: &'a [Option<Stored>],
     /// The stem of each site's initializers.
     pub names: Vec<String>,
-    pub decoders: BTreeSet<Bits>,
+    pub decoders: BTreeSet<Decoder>,
 }
 
 impl<'a> Forms<'a> {
@@ -54,7 +96,10 @@ impl<'a> Forms<'a> {
         let mut taken: HashSet<String> = HashSet::new();
         for value in values {
             taken.extend(
-                [CODES, SCALES, BIAS].into_iter().find_map(|suffix| value.strip_suffix(suffix)).map(str::to_owned),
+                [CODES, SCALES, ZEROS, BIAS]
+                    .into_iter()
+                    .find_map(|suffix| value.strip_suffix(suffix))
+                    .map(str::to_owned),
             );
         }
         // Two sites may be views of one tensor, or come from sibling subgraphs that share a name.
@@ -79,12 +124,29 @@ impl<'a> Forms<'a> {
     fn parts(&self, builder: &mut Builder, site: usize) -> Parts {
         let (name, stored) = (&self.names[site], self.stored[site].expect("only stored sites are replaced"));
         let weight = self.sites[site].weight.as_ref().expect("a stored site has a weight");
+        let (rows, cols, bits, block) = (weight.rows(), weight.cols(), stored.bits(), stored.block());
+        let (blocks, whole) = (cols.div_ceil(block), stored.scale_shape(rows, cols) == [rows, cols.div_ceil(block)]);
+        let scales =
+            builder.cast(&format!("{name}{SCALES}"), if stored.scheme().is_some() { FLOAT } else { FLOAT16 }, FLOAT);
+        let mut spread = |values: String, width: usize| {
+            if whole {
+                return values;
+            }
+            let shape = builder.ints(&[rows as i64, width as i64]);
+            builder.op("Expand", &[&values, &shape])
+        };
         Parts {
-            bits: stored.bits,
-            rows: weight.rows(),
-            cols: weight.cols(),
+            bits,
+            block,
+            rows,
+            cols,
             codes: format!("{name}{CODES}"),
-            scales: builder.cast(&format!("{name}{SCALES}"), FLOAT16, FLOAT),
+            scales: spread(scales, blocks),
+            zeros: if stored.has_zeros() {
+                spread(format!("{name}{ZEROS}"), bits.bytes(blocks))
+            } else {
+                String::new()
+            },
             bias: stored.biased.then(|| builder.cast(&format!("{name}{BIAS}"), FLOAT16, FLOAT)),
         }
     }
@@ -92,20 +154,28 @@ impl<'a> Forms<'a> {
 
 struct Parts {
     bits: Bits,
+    block: usize,
     rows: usize,
     cols: usize,
     codes: String,
     scales: String,
+    /// Empty if there are none.
+    zeros: String,
     bias: Option<String>,
 }
 
 impl Parts {
     fn attributes(&self) -> Vec<Attribute> {
-        vec![Attribute::int("bits", self.bits as i64), Attribute::int("block_size", BLOCK as i64)]
+        vec![Attribute::int("bits", self.bits as i64), Attribute::int("block_size", self.block as i64)]
+    }
+
+    /// `first`, the scales, and the zero points if there are any.
+    fn after<'a>(&'a self, first: &[&'a str]) -> Vec<&'a str> {
+        first.iter().copied().chain([&*self.scales, &self.zeros]).filter(|name| !name.is_empty()).collect()
     }
 
     fn unpad(&self, builder: &mut Builder, rows: String) -> String {
-        if self.cols.is_multiple_of(BLOCK) { rows } else { builder.slice(&rows, -1, 0, self.cols as i64) }
+        if self.cols.is_multiple_of(self.block) { rows } else { builder.slice(&rows, -1, 0, self.cols as i64) }
     }
 }
 
@@ -119,7 +189,7 @@ impl Core for Forms<'_> {
         let mut attributes = parts.attributes();
         let sizes = [("K", parts.cols), ("N", parts.rows), ("accuracy_level", 4)];
         attributes.extend(sizes.map(|(name, size)| Attribute::int(name, size as i64)));
-        let mut inputs = vec![x, &parts.codes, &parts.scales];
+        let mut inputs = parts.after(&[x, &parts.codes]);
         inputs.extend(parts.bias.iter().flat_map(|bias| ["", "", bias]));
         builder.node(MICROSOFT, "MatMulNBits", &inputs, attributes)
     }
@@ -128,7 +198,7 @@ impl Core for Forms<'_> {
         let parts = self.parts(builder, site);
         let table = builder.reshape(&parts.codes, &[parts.rows as i64, -1]);
         let rows =
-            builder.node(MICROSOFT, "GatherBlockQuantized", &[&table, indices, &parts.scales], parts.attributes());
+            builder.node(MICROSOFT, "GatherBlockQuantized", &parts.after(&[&table, indices]), parts.attributes());
         parts.unpad(builder, rows)
     }
 
@@ -142,8 +212,9 @@ impl Core for Forms<'_> {
         window: &[usize],
     ) -> String {
         let parts = self.parts(builder, site);
-        self.decoders.insert(parts.bits);
-        let rows = builder.node(DOMAIN, decoder_name(parts.bits), &[&parts.codes, &parts.scales], vec![]);
+        let decoder = Decoder { bits: parts.bits, zeros: !parts.zeros.is_empty() };
+        self.decoders.insert(decoder);
+        let rows = builder.node(DOMAIN, &decoder.name(), &parts.after(&[&parts.codes]), vec![]);
         let rows = parts.unpad(builder, rows);
         let shape: Vec<i64> = [parts.rows].iter().chain(window).map(|&dim| dim as i64).chain([-1]).collect();
         let channels_last = builder.reshape(&rows, &shape);
@@ -158,30 +229,45 @@ impl Core for Forms<'_> {
     }
 }
 
-/// A function from `[rows, blocks, bytes]` codes and `[rows, blocks]` scales to padded float rows.
-/// It uses only ops that every opset from 7 on has.
-pub fn decoder(bits: Bits, opset: i64) -> Function {
-    let mut builder = Builder::new(opset, "v".into());
-    let mut codes = builder.cast("codes", UINT8, FLOAT);
-    if bits == Bits::Four {
-        let bytes = builder.reshape(&codes, &[0, 0, -1, 1]);
-        let sixteenths = builder.with_scalar("Div", &bytes, 16.0);
-        let high = builder.op("Floor", &[&sixteenths]);
-        let shifted = builder.with_scalar("Mul", &high, 16.0);
-        let low = builder.op("Sub", &[&bytes, &shifted]);
-        let pairs = builder.concat(&[&low, &high], 3);
-        codes = builder.reshape(&pairs, &[0, 0, -1]);
-    }
-    let (levels, scales) =
-        (builder.with_scalar("Sub", &codes, bits.middle().into()), builder.reshape("scales", &[0, 0, 1]));
+/// A function from `[rows, blocks, bytes]` codes, `[rows, blocks]` scales and perhaps packed zero points to padded
+/// float rows. Without zero points it uses only ops that every opset from 7 on has, and with them from 10 on.
+pub fn decoder(decoder: Decoder, opset: i64) -> Function {
+    let (mut builder, Decoder { bits, zeros }) = (Builder::new(opset, "v".into()), decoder);
+    let codes = unpack(&mut builder, "codes", bits);
+    let levels = if zeros {
+        let packed = builder.reshape("zeros", &[0, 1, -1]);
+        let (padded, start, end) =
+            (unpack(&mut builder, &packed, bits), builder.ints(&[0, 0]), builder.op("Shape", &["scales"]));
+        let padded = builder.reshape(&padded, &[0, -1, 1]);
+        let points = builder.op("Slice", &[&padded, &start, &end]);
+        builder.op("Sub", &[&codes, &points])
+    } else {
+        builder.with_scalar("Sub", &codes, bits.middle().into())
+    };
+    let scales = builder.reshape("scales", &[0, 0, 1]);
     let weights = builder.op("Mul", &[&levels, &scales]);
     Function {
-        name: decoder_name(bits).into(),
+        name: decoder.name(),
         domain: DOMAIN.into(),
-        input: vec!["codes".into(), "scales".into()],
+        input: ["codes", "scales", "zeros"][..2 + usize::from(zeros)].iter().map(|&name| name.into()).collect(),
         output: vec![builder.reshape(&weights, &[0, -1])],
         node: builder.nodes,
         opset_import: vec![Opset { domain: String::new(), version: opset }],
         ..Function::default()
     }
+}
+
+/// The codes of a tensor of bytes with three dimensions, as floats.
+fn unpack(builder: &mut Builder, bytes: &str, bits: Bits) -> String {
+    let codes = builder.cast(bytes, UINT8, FLOAT);
+    if bits == Bits::Eight {
+        return codes;
+    }
+    let bytes = builder.reshape(&codes, &[0, 0, -1, 1]);
+    let sixteenths = builder.with_scalar("Div", &bytes, 16.0);
+    let high = builder.op("Floor", &[&sixteenths]);
+    let shifted = builder.with_scalar("Mul", &high, 16.0);
+    let low = builder.op("Sub", &[&bytes, &shifted]);
+    let pairs = builder.concat(&[&low, &high], 3);
+    builder.reshape(&pairs, &[0, 0, -1])
 }

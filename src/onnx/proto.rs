@@ -278,6 +278,10 @@ impl Attribute {
         Attribute { name: name.into(), kind: 7, ints: values.to_vec(), ..Attribute::default() }
     }
 
+    pub fn text(name: &str, value: &'static str) -> Attribute {
+        Attribute { name: name.into(), kind: 3, s: Some(value.into()), ..Attribute::default() }
+    }
+
     pub fn tensor(name: &str, value: Tensor) -> Attribute {
         Attribute { name: name.into(), kind: 4, t: Some(Box::new(value)), ..Attribute::default() }
     }

@@ -2,12 +2,12 @@
 
 use super::constant::{Constant, Data, Scope, Stored};
 use super::dequantized::Dequantized;
-use super::forms::{decoder_name, site_name};
+use super::forms::{Decoder, site_name};
 use super::proto::Node;
 use super::tensor::{FLOAT, UINT8, is_nibbles};
 use super::{DOMAIN, MICROSOFT};
 
-use tract_quant_kernels::{BLOCK, Bits, HALF_BLOCK, Precision, QuantizedMatrix};
+use tract_quant_kernels::{Bits, HALF_BLOCK, Precision, QuantizedMatrix};
 
 /// A node's weight, under the name of its site, and the type that the node computes in.
 pub struct Blocks {
@@ -57,9 +57,10 @@ fn matrix_of(constant: &Constant, row: usize) -> Option<Blocks> {
 pub fn decoded(node: &Node, scope: &Scope) -> Option<Constant> {
     let input = scope.get(node.input(0))?;
     let (name, matrix) = if node.domain == DOMAIN {
-        let bits = [Bits::Four, Bits::Eight].into_iter().find(|&bits| decoder_name(bits) == node.op_type)?;
-        let [(rows, _), (blocks, _), _] = input.axes[..] else { return None };
-        let blocks = read(scope, [node.input(0), node.input(1), ""], bits, BLOCK, rows, blocks * BLOCK)?;
+        let Decoder { bits, zeros } = Decoder::ALL.into_iter().find(|decoder| decoder.name() == node.op_type)?;
+        let [(rows, _), (blocks, _), (bytes, _)] = input.axes[..] else { return None };
+        let (block, zeros) = (bytes * 8 / bits as usize, if zeros { node.input(2) } else { "" });
+        let blocks = read(scope, [node.input(0), node.input(1), zeros], bits, block, rows, blocks * block)?;
         (blocks.name, blocks.matrix)
     } else {
         let Data::Blocks(matrix) = &input.stored.data else { return None };
@@ -96,20 +97,38 @@ fn read(
     scope: &Scope,
     [codes, scales, zeros]: [&str; 3],
     bits: Bits,
-    block: usize,
+    mut block: usize,
     rows: usize,
     cols: usize,
 ) -> Option<Blocks> {
     if block < HALF_BLOCK || !block.is_power_of_two() || rows == 0 || cols == 0 {
         return None;
     }
-    let (codes, scales, per_row) = (scope.get(codes)?, scope.get(scales)?, cols.div_ceil(block));
-    let blocks = rows.checked_mul(per_row)?;
-    let (UINT8, bytes) = codes.plain()? else { return None };
+    let (codes, mut scales, mut per_row) = (scope.get(codes)?, scope.get(scales)?.clone(), cols.div_ceil(block));
+    let mut zeros = if zeros.is_empty() { None } else { Some(scope.get(zeros)?.clone()) };
+    let (blocks, (UINT8, bytes)) = (rows.checked_mul(per_row)?, codes.plain()?) else { return None };
     if bytes.len() != blocks.checked_mul(block / 8 * bits as usize)? || scales.len() != blocks {
         return None;
     }
-    let zero_points = if zeros.is_empty() { None } else { Some(zero_points(scope.get(zeros)?, bits, rows, per_row)?) };
+    // Scales that an `Expand` repeats along a row make the row one block.
+    if scales.repeats(0) || scales.repeats(1) {
+        let one_point = |zeros: Constant| {
+            zeros.column(rows).filter(|column| {
+                column.plain().is_some_and(|(kind, bytes)| {
+                    kind == UINT8 && bytes.iter().all(|&byte| bits.code(&[byte; 2], 0) == bits.code(&[byte; 2], 1))
+                })
+            })
+        };
+        (scales, block, per_row) = (scales.column(rows)?, block * per_row, 1);
+        zeros = match zeros {
+            Some(zeros) => Some(one_point(zeros)?),
+            None => None,
+        };
+    }
+    let zero_points = match zeros {
+        Some(zeros) => Some(zero_points(&zeros, bits, rows, per_row)?),
+        None => None,
+    };
     let (data_type, scales, activations) = (scales.data_type, scales.floats()?, Precision::Per32);
     let matrix = QuantizedMatrix { rows, cols, bits, block, codes: bytes.clone(), scales, zero_points, activations };
     Some(Blocks { name: site_name(&codes.stored.name).to_owned(), matrix, data_type })

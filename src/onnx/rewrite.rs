@@ -6,7 +6,7 @@ use super::Document;
 use super::builder::{Builder, fresh_prefix};
 use super::document::{Form, Use};
 use super::order::reads;
-use super::proto::{Graph, Node};
+use super::proto::{Attribute, Graph, Node};
 use super::tensor::FLOAT;
 use std::collections::HashSet;
 
@@ -152,7 +152,11 @@ impl Rewriter<'_> {
             Form::Gemm => {
                 let mut x = float(builder, other);
                 if (node.int(["transA", "transB"][other], 0) != 0) == (other == 0) {
-                    x = builder.transpose(&x, &[1, 0]);
+                    // From opset 29 on, the left operand may have any rank.
+                    x = match other == 0 && builder.opset >= 29 {
+                        true => builder.node("", "Einsum", &[&x], vec![Attribute::text("equation", "...ij->...ji")]),
+                        false => builder.transpose(&x, &[1, 0]),
+                    };
                 }
                 let mut y = core.product(builder, site, &x);
                 if other == 1 {

@@ -1,11 +1,11 @@
 //! Writing a quantized model as a stream, one tensor at a time.
 
-use super::forms::{self, BIAS, CODES, Forms, SCALES, Stored};
+use super::forms::{self, BIAS, CODES, Forms, SCALES, Stored, ZEROS};
 use super::proto::{Entry, GRAPH_TAG, Graph, INITIALIZER_TAG, Model, Opset, RAW_DATA_TAG, Tensor};
 use super::rewrite::rewrite;
-use super::tensor::{FLOAT16, UINT8};
+use super::tensor::{FLOAT, FLOAT16, UINT8};
 use super::{ACTIVATIONS_KEY, DOMAIN, Document, MICROSOFT};
-use crate::encode::Encoded;
+use crate::encode::{Encoded, pack_codes};
 use crate::format::{FORMAT_VERSION, OPTIONS_KEY, VERSION_KEY};
 use bytes::Bytes;
 use prost::Message;
@@ -13,7 +13,7 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 use std::collections::BTreeMap;
 use std::io::Write;
 use tract_core::internal::*;
-use tract_quant_kernels::{BLOCK, Scales};
+use tract_quant_kernels::{QuantizedMatrix, Scales};
 
 /// Protobuf readers refuse a larger message.
 const MAX_MESSAGE: usize = i32::MAX as usize;
@@ -41,12 +41,17 @@ enum Data {
     /// A site's parts follow each other, the codes first.
     Codes(usize),
     Scales,
+    Zeros,
     Bias,
 }
 
 impl Layout {
     /// `stored` has an entry for each site. External data, if needed, is said to be in `data_name`.
     pub fn new(document: &Document, stored: &[Option<Stored>], options: &str, data_name: &str) -> TractResult<Layout> {
+        ensure!(
+            document.file.opset() >= 10 || stored.iter().flatten().all(|stored| stored.scheme().is_none()),
+            "the integer schemes need a model of opset 10 or later"
+        );
         let mut forms = Forms::new(&document.file.graph, &document.sites, stored);
         let mut graph = rewrite(document, &mut forms);
         let mut initializers = Vec::new();
@@ -60,14 +65,21 @@ impl Layout {
         }
         for (index, (site, stored)) in document.sites.iter().zip(stored).enumerate() {
             let (Some(weight), Some(stored)) = (&site.weight, stored) else { continue };
-            let dims = [weight.rows(), weight.cols().div_ceil(BLOCK), stored.bits.bytes(BLOCK)];
+            let (rows, block, bits) = (weight.rows(), stored.block(), stored.bits());
+            let [height, width] = stored.scale_shape(rows, weight.cols());
             let parts = [
-                (CODES, UINT8, 3, Data::Codes(index)),
-                (SCALES, FLOAT16, 2, Data::Scales),
-                (BIAS, FLOAT16, 1, Data::Bias),
+                Some((CODES, UINT8, vec![rows, weight.cols().div_ceil(block), bits.bytes(block)], Data::Codes(index))),
+                Some((
+                    SCALES,
+                    if stored.scheme().is_some() { FLOAT } else { FLOAT16 },
+                    vec![height, width],
+                    Data::Scales,
+                )),
+                stored.has_zeros().then(|| (ZEROS, UINT8, vec![height, bits.bytes(width)], Data::Zeros)),
+                stored.biased.then(|| (BIAS, FLOAT16, vec![rows], Data::Bias)),
             ];
-            for (suffix, data_type, rank, data) in parts.into_iter().take(2 + usize::from(stored.biased)) {
-                let header = Tensor::new(&format!("{}{suffix}", forms.names[index]), data_type, &dims[..rank], None);
+            for (suffix, data_type, dims, data) in parts.into_iter().flatten() {
+                let header = Tensor::new(&format!("{}{suffix}", forms.names[index]), data_type, &dims, None);
                 initializers.push(Initializer { len: header.expected_bytes()?.unwrap_or(0), header, data });
             }
         }
@@ -112,13 +124,14 @@ impl Layout {
         self.model.encoded_len() + field(GRAPH_TAG, graph).len() + graph + external
     }
 
-    /// Asks `encode` for each site's blocks as their turn comes.
+    /// Asks `encode` for each site's blocks as their turn comes, and calls `release` after each tensor.
     pub fn write(
         &self,
         out: &mut dyn Write,
         external: &mut dyn Write,
-        encode: &mut dyn FnMut(usize) -> Encoded,
-    ) -> std::io::Result<()> {
+        encode: &mut dyn FnMut(usize) -> TractResult<Encoded>,
+        release: &dyn Fn(),
+    ) -> TractResult<()> {
         // The graph goes first, so that a truncated file lacks its operator sets and is refused.
         out.write_all(&field(GRAPH_TAG, self.graph_len()))?;
         out.write_all(&self.graph.encode_to_vec())?;
@@ -127,26 +140,48 @@ impl Layout {
         for initializer in &self.initializers {
             if let Data::Codes(site) = initializer.data {
                 drop(encoded.take());
-                encoded = Some(encode(site));
+                encoded = Some(encode(site)?);
             }
             let data: Bytes = match (&initializer.data, &encoded) {
                 (Data::Kept(bytes), _) => bytes.clone(),
                 (Data::Codes(_), Some(encoded)) => encoded.matrix.codes.clone(),
                 (Data::Scales, Some(Encoded { matrix, .. })) => match &matrix.scales {
                     Scales::F16(scales) => halves(scales),
-                    Scales::F32(_) => unreachable!("encoders give f16 scales"),
+                    // A tensor's one scale is the first row's.
+                    Scales::F32(scales) => {
+                        scales.iter().flat_map(|scale| scale.to_le_bytes()).take(initializer.len).collect()
+                    }
                 },
+                (Data::Zeros, Some(encoded)) => packed_zeros(&encoded.matrix).slice(..initializer.len),
                 (Data::Bias, Some(Encoded { bias: Some(bias), .. })) => halves(bias),
                 _ => Bytes::new(),
             };
             assert_eq!(data.len(), initializer.len, "{} was not encoded as planned", initializer.header.name);
             out.write_all(&initializer.prefix())?;
-            if initializer.is_external() { external.write_all(&data)? } else { out.write_all(&data)? }
+            if initializer.is_external() {
+                external.write_all(&data)?
+            } else {
+                out.write_all(&data)?
+            }
+            release();
         }
         let Model { opset_import, .. } = &self.model;
         out.write_all(&Model { opset_import: vec![], ..self.model.clone() }.encode_to_vec())?;
-        out.write_all(&Model { opset_import: opset_import.clone(), ..Model::default() }.encode_to_vec())
+        Ok(out.write_all(&Model { opset_import: opset_import.clone(), ..Model::default() }.encode_to_vec())?)
     }
+}
+
+/// A row's lone zero point fills its byte, so that repeating the byte repeats it.
+fn packed_zeros(matrix: &QuantizedMatrix) -> Bytes {
+    let (per_row, width) = (matrix.blocks_per_row(), matrix.bits.bytes(matrix.blocks_per_row()));
+    let mut packed = vec![0; matrix.rows * width];
+    for (points, packed) in
+        matrix.zero_points.iter().flat_map(|points| points.chunks(per_row)).zip(packed.chunks_mut(width))
+    {
+        let codes = points.iter().cycle().take(width * 8 / matrix.bits as usize).map(|&point| point as u8);
+        pack_codes(matrix.bits, &codes.collect::<Vec<_>>(), packed);
+    }
+    packed.into()
 }
 
 impl Initializer {
@@ -179,10 +214,10 @@ fn describe(original: &Model, forms: &Forms, options: &str) -> TractResult<Model
     let mut domains = vec![MICROSOFT];
     // Version 4 lets initializers be constant, and version 8 brings functions.
     model.ir_version = model.ir_version.max(if forms.decoders.is_empty() { 4 } else { 8 });
-    for &bits in &forms.decoders {
+    for &decoder in &forms.decoders {
         domains.push(DOMAIN);
-        if model.functions.iter().all(|function| function.name != forms::decoder_name(bits)) {
-            model.functions.push(forms::decoder(bits, original.opset()));
+        if model.functions.iter().all(|function| function.name != decoder.name()) {
+            model.functions.push(forms::decoder(decoder, original.opset()));
         }
     }
     for domain in domains {

@@ -30,6 +30,29 @@ impl TypedOp for Late {
     }
 }
 
+/// Its first input, once the others have been computed for the sake of their lengths.
+#[derive(Clone, Debug, PartialEq)]
+pub struct After;
+
+op!(After, |_| "After");
+
+impl EvalOp for After {
+    not_out_of_plan!();
+
+    fn eval(&self, _: &EvalContext, mut inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
+        inputs.truncate(1);
+        Ok(inputs)
+    }
+}
+
+impl TypedOp for After {
+    as_op!();
+
+    fn output_facts(&self, inputs: &[&TypedFact]) -> TractResult<TVec<TypedFact>> {
+        Ok(tvec!(inputs[0].without_value()))
+    }
+}
+
 /// Padding by amounts that may turn out negative, and then crop.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pad {

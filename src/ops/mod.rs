@@ -17,7 +17,7 @@ pub use cache::Cache;
 pub use concat::Concat;
 pub use control::{Body, If, Loop};
 pub use filter::{Depthwise, Filter};
-pub use late::{Late, Pad};
+pub use late::{After, Late, Pad};
 pub use linear::{Branch, Linear};
 pub use lookup::Lookup;
 pub use norm::Norm;

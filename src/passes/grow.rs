@@ -3,6 +3,7 @@
 //! tract's `wire_node` and `add_const` look through every node that is already there.
 
 use super::wire::wire;
+use crate::ops::After;
 use tract_core::internal::*;
 use tract_core::ops::cast::cast;
 use tract_core::ops::konst::Const;
@@ -94,7 +95,36 @@ impl Growing {
             }
             self.model.outputs.push(output);
         }
+        self.keep_origins()?;
         self.model.compact()?;
         Ok(self.model)
+    }
+
+    /// A node that finds a length must run, even if nothing but that length is used of it.
+    fn keep_origins(&mut self) -> TractResult<()> {
+        let (order, model) = (self.model.eval_order()?, &mut self.model);
+        let lengths = |node: &TypedNode| {
+            node.outputs
+                .iter()
+                .flat_map(|output| output.fact.shape.iter().chain(&output.fact.uniform_tdim).flat_map(TDim::symbols))
+                .collect::<Vec<_>>()
+        };
+        let live = || order.iter().map(|&id| model.node(id));
+        let origins = model
+            .inputs
+            .iter()
+            .map(|input| model.node(input.node))
+            .chain(live().filter(|node| node.op.mints_runtime_symbols()));
+        let found: Vec<Symbol> = origins.flat_map(lengths).collect();
+        let missing: Vec<Symbol> = live().flat_map(lengths).filter(|symbol| !found.contains(symbol)).collect();
+        let needed = model.nodes().iter().filter(|node| {
+            node.op.mints_runtime_symbols() && lengths(node).iter().any(|symbol| missing.contains(symbol))
+        });
+        let inputs: Vec<OutletId> =
+            model.outputs.first().copied().into_iter().chain(needed.map(|node| node.id.into())).collect();
+        if inputs.len() > 1 {
+            model.outputs[0] = wire(model, "after", After, &inputs)?;
+        }
+        Ok(())
     }
 }

@@ -70,12 +70,12 @@ impl Ladder {
             }
         }
         // Sites whose damage could not be measured still go to Q8_0 before any of them goes to float.
-        raises.sort_by(|a, b| (b.saving / b.cost).total_cmp(&(a.saving / a.cost)).then(a.to.cmp(&b.to)));
+        raises.sort_by(|a, b| (b.saving / b.cost).total_cmp(&(a.saving / a.cost)).then(a.to.rung().cmp(&b.to.rung())));
         Ladder { damages, raises }
     }
 
     pub fn damage(&self, site: usize, format: Format) -> f64 {
-        self.damages[site] * [1.0, AT_EIGHT_BITS, 0.0][format as usize]
+        self.damages[site] * [1.0, AT_EIGHT_BITS, 0.0][format.rung()]
     }
 
     pub fn total(&self, choices: &[Choice]) -> f64 {
@@ -88,7 +88,7 @@ impl Ladder {
         let (mut left, mut growth, mut raised) = (self.total(choices), 0.0, false);
         for raise in &self.raises {
             let choice = &mut choices[raise.site];
-            if choice.format as usize + 1 == raise.to as usize && wanted(raise, left, growth) {
+            if choice.format.rung() + 1 == raise.to.rung() && wanted(raise, left, growth) {
                 (choice.format, choice.reason) = (raise.to, Some(Reason::Sensitive));
                 (left, growth, raised) = (left - raise.saving, growth + raise.bytes, true);
             }
@@ -121,6 +121,7 @@ impl Ladder {
     /// Says whether there was any to raise.
     pub fn reduce(&self, choices: &mut [Choice], part: f64, highest: Format) -> bool {
         let goal = part * self.total(choices);
-        self.climb(choices, |raise, left, _| raise.to <= highest && (left > goal || goal == 0.0)).is_some()
+        self.climb(choices, |raise, left, _| raise.to.rung() <= highest.rung() && (left > goal || goal == 0.0))
+            .is_some()
     }
 }

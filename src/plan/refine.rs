@@ -32,16 +32,17 @@ pub struct Checked {
     pub outputs: Vec<OutputError>,
 }
 
-/// Each site by scale search, in each format, encoded when first asked for.
+/// Each site with no calibration, in each format, encoded when first asked for.
 struct Plain<'a> {
     sites: &'a [Site],
-    encoded: Vec<[OnceLock<Encoded>; 2]>,
+    encoded: Vec<[OnceLock<Option<Encoded>>; 3]>,
 }
 
 impl Plain<'_> {
     fn get(&self, site: usize, format: Format) -> Option<&Encoded> {
-        let (matrix, bits) = (self.sites[site].as_float()?, format.bits()?);
-        Some(self.encoded[site][format as usize].get_or_init(|| encode::search(matrix, bits)))
+        // A site has at most one integer scheme, and screening has kept from it the values that one refuses.
+        let slot = if let Format::Integer(_) = format { 2 } else { format.bits().map(|_| format.rung())? };
+        self.encoded[site][slot].get_or_init(|| encode::plain(self.sites[site].as_float()?, format).ok()?).as_ref()
     }
 
     fn all(&self, choices: &[Choice]) -> Vec<Option<Encoded>> {

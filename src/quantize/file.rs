@@ -1,6 +1,7 @@
 //! Quantizing an ONNX file into another.
 
-use super::{Report, finish, on_pool, take_encoded};
+use super::{Report, ends_with, finish, gguf, on_pool, take_encoded};
+use crate::checkpoint::Checkpoint;
 use crate::format::Format;
 use crate::nnef::SUFFIX;
 use crate::onnx::{Document, Layout, Stored};
@@ -14,21 +15,22 @@ use std::path::{Path, PathBuf};
 use tract_core::internal::*;
 use tract_quant_kernels::Precision;
 
-/// `model.q4.onnx` beside `model.onnx`, or `model.q8.onnx` for Q8_0.
+/// `model.q4.onnx` beside `model.onnx`, or `model.q8.onnx` for Q8_0. NNEF stays NNEF, and a checkpoint becomes GGUF.
 pub fn default_output(input: &Path, format: Option<Format>) -> PathBuf {
-    let stem = if is_nnef(input) { input.with_extension("") } else { input.to_owned() };
-    let mut name = stem.file_stem().unwrap_or_default().to_owned();
-    name.push(if format == Some(Format::Q8_0) { ".q8" } else { ".q4" });
-    name.push(if is_nnef(input) { SUFFIX } else { ".onnx" });
-    input.with_file_name(name)
-}
-
-fn is_nnef(path: &Path) -> bool {
-    path.as_os_str().to_ascii_lowercase().as_encoded_bytes().ends_with(SUFFIX.as_bytes())
+    let stem = |path: &Path| path.file_stem().unwrap_or_default().to_owned();
+    let (beside, mut name, suffix) = match Checkpoint::locate(input) {
+        Some((path, name)) => (path, name.into(), gguf::SUFFIX),
+        None if ends_with(input, SUFFIX) => (input.into(), stem(&input.with_extension("")), SUFFIX),
+        None => (input.into(), stem(input), ".onnx"),
+    };
+    let (kind, bits) = (if let Some(Format::Integer(_)) = format { "int" } else { "q" }, format.and_then(Format::bits));
+    name.push(format!(".{kind}{}{suffix}", bits.map_or(4, |bits| bits as u8)));
+    beside.with_file_name(name)
 }
 
 /// Quantizes the model at `input`, loads the result back to check it, and moves it to `output`.
-/// That is NNEF if its name ends with `.nnef.tar`, and otherwise ONNX. On an error, no file is changed.
+/// That is NNEF if its name ends with `.nnef.tar`, and otherwise ONNX. A safetensors checkpoint
+/// becomes GGUF. On an error, no file is changed.
 pub fn quantize_file(input: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> TractResult<Report> {
     quantize_file_with(input.as_ref(), output.as_ref(), options, &Silent)
 }
@@ -40,13 +42,24 @@ pub fn quantize_file_with(
     options: &Options,
     progress: &dyn Progress,
 ) -> TractResult<Report> {
+    if let Some((checkpoint, _)) = Checkpoint::locate(input) {
+        return gguf::quantize(
+            &checkpoint,
+            output,
+            &Options { beside: options.source().beside(&checkpoint).beside, ..options.clone() },
+            progress,
+        );
+    }
     let options = &Options { beside: options.source().beside(input).beside, ..options.clone() };
     let stored = crate::stored::Stored::open(input)?;
     let (paths, samples) = (stored.paths(), options.source().path);
     let inputs = || paths.iter().chain(&samples).map(PathBuf::as_path);
     let name = if options.dry_run { output.file_name().unwrap_or_default() } else { check_target(output, inputs())? };
     let document = match &stored {
-        _ if is_nnef(output) => return super::nnef::quantize(&stored, output, name, options, progress),
+        _ if ends_with(output, gguf::SUFFIX) => {
+            bail!("GGUF holds no graph, and is written from a safetensors checkpoint only")
+        }
+        _ if ends_with(output, SUFFIX) => return super::nnef::quantize(&stored, output, name, options, progress),
         crate::stored::Stored::Onnx(document) => &**document,
         crate::stored::Stored::Nnef(..) => {
             bail!("{} is NNEF, so the output's name must end with {SUFFIX}", input.display())
@@ -91,9 +104,11 @@ impl Writer<'_> {
     /// With all that calibration may add to each product.
     fn largest_size(&self, choices: &[Choice]) -> TractResult<usize> {
         let stored = |(site, choice): (&crate::site::Site, &Choice)| {
-            let fitted = self.options.calibration != Calibration::None && !site.ops.contains(&"Gather");
+            let fitted = self.options.calibration != Calibration::None
+                && !site.ops.contains(&"Gather")
+                && !matches!(choice.format, Format::Integer(_));
             let activations = if fitted { Precision::Per128 } else { Precision::Per32 };
-            Some(Stored { bits: choice.format.bits()?, activations, biased: fitted })
+            choice.format.bits().map(|_| Stored { format: choice.format, activations, biased: fitted })
         };
         Ok(self.layout_of(&self.document.sites.iter().zip(choices).map(stored).collect::<Vec<_>>())?.len())
     }
@@ -102,7 +117,7 @@ impl Writer<'_> {
         let stored = |(choice, encoded): (&Choice, &Option<crate::encode::Encoded>)| {
             let (activations, biased) =
                 encoded.as_ref().map(|e| (e.matrix.activations, e.bias.is_some())).unwrap_or_default();
-            Some(Stored { bits: choice.format.bits()?, activations, biased })
+            choice.format.bits().map(|_| Stored { format: choice.format, activations, biased })
         };
         self.layout_of(&plan.choices.iter().zip(&plan.encoded).map(stored).collect::<Vec<_>>())
     }
@@ -127,13 +142,14 @@ impl Writer<'_> {
             (create(self.data_name.as_ref(), layout.has_external_data())?, create(self.name, true)?);
         let quantized = sites.iter().zip(&plan.choices).filter(|(_, choice)| choice.format != Format::Float);
         progress.stage("writing", quantized.map(|(site, _)| site.bytes as u64).sum());
-        layout.write(&mut out, &mut external, &mut |site| {
-            let encoded = take_encoded(plan, sites, site).expect("the layout stores the sites that the plan quantizes");
-            self.document.file.release_pages();
-            report.record(site, &encoded);
+        let mut encode = |site: usize| {
+            let encoded =
+                take_encoded(plan, sites, site)?.context("the layout stores the sites that the plan quantizes")?;
+            report.record(site, plan.choices[site].format, &encoded);
             progress.advance(sites[site].bytes as u64);
-            encoded
-        })?;
+            Ok(encoded)
+        };
+        layout.write(&mut out, &mut external, &mut encode, &|| self.document.file.release_pages())?;
         Ok(out.flush().and(external.flush())?)
     }
 }

@@ -2,6 +2,7 @@
 
 mod file;
 mod finish;
+mod gguf;
 mod model;
 mod nnef;
 mod report;
@@ -16,10 +17,16 @@ use crate::site::{Reason, Site};
 use finish::finish;
 use tract_core::internal::*;
 
-/// The blocks of a site that the plan quantizes: those it has, or else scale search's.
-fn take_encoded(plan: &mut Plan, sites: &[Site], site: usize) -> Option<Encoded> {
-    let (matrix, bits) = (sites[site].as_float()?, plan.choices[site].format.bits()?);
-    Some(plan.encoded[site].take().unwrap_or_else(|| encode::search(matrix, bits)))
+/// The blocks of a site that the plan quantizes: those it has, or else plain ones.
+fn take_encoded(plan: &mut Plan, sites: &[Site], site: usize) -> TractResult<Option<Encoded>> {
+    rule_if_some!(matrix = sites[site].as_float());
+    plan.encoded[site]
+        .take()
+        .map_or_else(|| encode::plain(matrix, plan.choices[site].format), |encoded| Ok(Some(encoded)))
+}
+
+fn ends_with(path: &std::path::Path, suffix: &str) -> bool {
+    path.as_os_str().to_ascii_lowercase().as_encoded_bytes().ends_with(suffix.as_bytes())
 }
 
 fn already_quantized(sites: &[Site]) -> bool {
@@ -28,7 +35,7 @@ fn already_quantized(sites: &[Site]) -> bool {
 
 /// Runs `work` on the pool that `options` ask for, with tract's panics turned into errors.
 fn on_pool<T: Send>(options: &crate::Options, work: impl FnOnce() -> TractResult<T> + Send) -> TractResult<T> {
-    ensure!(options.format != Some(crate::Format::Float), "the type to quantize to must be q4_0 or q8_0");
+    ensure!(options.format != Some(crate::Format::Float), "the type to quantize to cannot be f32");
     ensure!(options.max_error.is_none_or(|error| error > 0.0), "the error budget must be above 0");
     crate::graph::guard(|| options.settings.pool()?.install(work))
 }

@@ -61,12 +61,12 @@ pub(super) fn quantize_graph(
     let mut report = Report::new(sites, &plan);
     report.set_sizes(sites.iter().map(|site| site.bytes).sum(), size(&plan.choices)?);
     let replace = |site: usize| {
-        let encoded = take_encoded(&mut plan, sites, site)?;
-        report.record(site, &encoded);
+        rule_if_some!((encoded, weight) = take_encoded(&mut plan, sites, site)?.zip(sites[site].weight.as_ref()));
+        report.record(site, plan.choices[site].format, &encoded);
         release();
-        Some(Replacement::new(sites[site].weight.as_ref()?, &encoded))
+        Ok(Some(Replacement::new(weight, &encoded)))
     };
-    let replacements: Vec<Option<Replacement>> = (0..sites.len()).map(replace).collect();
+    let replacements: Vec<Option<Replacement>> = (0..sites.len()).map(replace).collect::<TractResult<_>>()?;
     let mut model = portable.clone();
     passes::swap(&mut model, &replacements, !options.settings.float_activations);
     Ok((model, plan, report))

@@ -2,7 +2,7 @@
 
 use crate::encode::Encoded;
 use crate::evaluate::{OutputError, worst_error};
-use crate::format::precision_name;
+use crate::format::{Format, precision_name};
 use crate::inspect::WeightInfo;
 use crate::plan::Plan;
 use crate::samples::Origin;
@@ -20,6 +20,9 @@ pub struct Report {
     pub original_bytes: usize,
     pub quantized_bytes: usize,
     pub compression_ratio: f64,
+    /// The files of a safetensors checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shards: Option<usize>,
     /// On held-out inputs: KL divergence for logits, and relative error for any other output.
     pub error: Option<f64>,
     pub inputs: Option<Origin>,
@@ -62,6 +65,7 @@ impl Report {
             original_bytes: 0,
             quantized_bytes: 0,
             compression_ratio: 1.0,
+            shards: None,
             error: None,
             inputs: plan.checked.as_ref().map(|checked| checked.origin),
             outputs: vec![],
@@ -94,10 +98,11 @@ impl Report {
         self.compression_ratio = original.max(1) as f64 / quantized.max(1) as f64;
     }
 
-    pub(super) fn record(&mut self, site: usize, encoded: &Encoded) {
+    pub(super) fn record(&mut self, site: usize, format: Format, encoded: &Encoded) {
         let TensorReport { weight, mse, .. } = &mut self.tensors[site];
-        (weight.format, weight.bytes) = (format!("q{}_0", encoded.matrix.bits as u8), encoded.matrix.stored_bytes());
-        weight.activations = (weight.op != "Gather").then(|| precision_name(encoded.matrix.activations));
+        (weight.format, weight.bytes) = (format.to_string(), format.bytes(encoded.matrix.rows, encoded.matrix.cols));
+        weight.activations =
+            (!matches!(&*weight.op, "" | "Gather")).then(|| precision_name(encoded.matrix.activations));
         (*mse, self.max_mse) = (encoded.mse, self.max_mse.max(encoded.mse));
     }
 }

@@ -104,13 +104,13 @@ fn shuffle<T>(items: &mut [T]) {
     fastrand::Rng::with_seed(1).shuffle(items);
 }
 
-fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+pub(crate) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|found| extensions.iter().any(|extension| found.eq_ignore_ascii_case(extension)))
 }
 
 /// The file at `path`, or the files in that folder by name. Hidden ones, such as the `._` files that
 /// macOS leaves in archives, are not samples.
-fn list(path: &Path) -> TractResult<Vec<PathBuf>> {
+pub(crate) fn list(path: &Path) -> TractResult<Vec<PathBuf>> {
     let unreadable = || format!("cannot read {}", path.display());
     if !path.metadata().with_context(unreadable)?.is_dir() {
         return Ok(vec![path.to_owned()]);

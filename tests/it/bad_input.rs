@@ -1,8 +1,7 @@
 //! What must be refused: exit 1, a message that names the cause, and every file as it was.
 
 use crate::graph::{Graph, perceptron};
-use crate::{DIGIT_INPUTS, DIGITS, Folder, command, config, plain};
-use proptest::prelude::*;
+use crate::{DIGIT_INPUTS, DIGITS, Folder, command, plain};
 use tract_quant::prelude::*;
 use tract_quant::tract_onnx::pb::StringStringEntryProto;
 
@@ -128,21 +127,4 @@ fn requests_that_cannot_be_met() {
     let unknown = folder.write("unknown.onnx", changed(|g| g.proto.node[2].op_type = "Mystery".into()));
     refused(&folder, &["bench", &unknown], &["Mystery", "\"y2\""]);
     refused(&folder, &["generate", &model, "--prompt", "a"], &["not a language model"]);
-}
-
-proptest! {
-    #![proptest_config(config(300))]
-
-    #[test]
-    fn a_damaged_file_is_an_error_or_a_model_and_never_a_panic(seed: u64, cut: bool) {
-        static BYTES: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| perceptron(8, 2).quantize(&plain(tract_quant::Format::Q4_0)).unwrap().1);
-        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), BYTES.clone());
-        if cut {
-            bytes.truncate(rng.usize(..bytes.len() - 20));
-            prop_assert!(tract_quant::load_bytes(bytes).is_err());
-        } else {
-            (0..3).for_each(|_| bytes[rng.usize(..BYTES.len())] = rng.u8(..));
-            prop_assert!(std::panic::catch_unwind(|| tract_quant::load_bytes(bytes).is_ok()).is_ok());
-        }
-    }
 }

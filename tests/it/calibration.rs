@@ -104,3 +104,15 @@ fn a_model_that_cannot_run_gets_eight_bits_and_the_reason() {
     assert_eq!((&*report.tensors[0].weight.format, report.error), ("q8_0", None));
     assert!(report.notes[0].contains("NoSuchOp") && report.notes[0].contains(&y));
 }
+
+#[test]
+fn calibration_scales_itself_down_to_the_memory_it_has() {
+    let g = perceptron(64, 2);
+    let within =
+        |megabytes: usize| g.quantize(&Options { max_memory: Some(megabytes << 20), ..Options::default() }).unwrap().0;
+    let (ample, tight, starved) = (within(8000), within(300), within(50));
+    assert!(ample.notes.is_empty() && tight.notes[0].contains("To fit in memory"), "{:?}", tight.notes);
+    assert!(tight.error.unwrap() < 1.2 * ample.error.unwrap());
+    assert!(starved.error.is_none() && starved.notes[0].contains("MB of memory"));
+    assert!(starved.tensors.iter().all(|tensor| tensor.weight.format != "q4_0"));
+}

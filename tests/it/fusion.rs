@@ -134,7 +134,29 @@ proptest! {
     }
 
     #[test]
-    fn attention(seed: u64, length in 2..60usize, mask in 0..4usize, guard: bool, grouped: bool, rotary: bool, symbolic: bool) {
+    fn a_norm_goes_into_the_products_that_alone_read_it(seed: u64, width in 2..70usize, shared: bool) {
+        let mut g = Graph::new(seed);
+        let x = g.input(&[3, 2, width], &["batch"]);
+        let normed = g.with_weight("LayerNormalization", &x, &[width]);
+        let product = g.with_weight("MatMul", &normed, &[width, width]);
+        let y = g.op("Add", &[&product, if shared { &normed } else { &x }]);
+        check(g.output(&y), &[("QuantLayerNorm", usize::from(shared)), ("QuantMatMul", 1)]);
+    }
+
+    #[test]
+    fn concatenation(seed: u64, axis in 0..3usize, lengths in [0..5usize, 1..5usize]) {
+        let mut g = Graph::new(seed);
+        let [a, b] = [0, 1].map(|side| {
+            let (mut shape, mut names) = ([2, 3, 4], [""; 3]);
+            (shape[axis], names[axis]) = (lengths[side], ["past", "new"][side]);
+            g.input(&shape, &names)
+        });
+        let y = g.node("Concat", &[&a, &b], vec![int("axis", axis as i64)]);
+        check(g.output(&y), &[("QuantConcat", 1)]);
+    }
+
+    #[test]
+    fn attention(seed: u64, length in prop_oneof![2..5usize, 5..60usize], mask in 0..4usize, guard: bool, grouped: bool, rotary: bool, symbolic: bool) {
         let mut g = Graph::new(seed);
         let names = |names: &'static [&'static str]| if symbolic { names } else { &[] };
         let x = g.input(&[2, length, 16], names(&["batch", "length"]));

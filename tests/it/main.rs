@@ -8,6 +8,8 @@ mod encoders;
 mod fusion;
 mod graph;
 mod hub;
+mod nnef;
+mod random_graphs;
 mod sites;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -22,6 +22,12 @@ class Judge:
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
+    def refuses(self, args, *causes):
+        before = set(self.folder.iterdir())
+        done = subprocess.run([os.environ["TRACT_QUANT"], *map(str, args)], capture_output=True, text=True)
+        assert done.returncode == 1 and all(cause in done.stderr for cause in causes), done.stderr
+        assert set(self.folder.iterdir()) == before
+
     def ours(self, model, feed, *flags):
         np.savez(self.folder / "in.npz", **feed)
         self.command("run", model, "--input", self.folder / "in.npz", "--output", self.folder / "out.npz", *flags)
@@ -29,7 +35,7 @@ class Judge:
 
     @staticmethod
     def theirs(model, feed, exact=False):
-        """With `exact`, ONNX Runtime expands the weights and keeps the activations in float."""
+        """With `exact`, ONNX Runtime fuses nothing, expands the weights and keeps the activations in float."""
         proto = onnx.load(model)
         graphs = [proto.graph] if exact else []
         for attribute in (attribute for graph in graphs for node in graph.node for attribute in node.attribute):
@@ -37,7 +43,10 @@ class Judge:
                 attribute.i = 1
             elif attribute.HasField("g"):
                 graphs.append(attribute.g)
-        session = ort.InferenceSession(proto.SerializeToString())
+        options = ort.SessionOptions()
+        if exact:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = ort.InferenceSession(proto.SerializeToString(), options)
         return dict(zip([output.name for output in session.get_outputs()], session.run(None, feed), strict=True))
 
     @staticmethod

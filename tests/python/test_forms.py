@@ -1,52 +1,19 @@
-"""What `quantize` writes is standard ONNX, and what other tools write runs here."""
+"""What `quantize` writes is standard ONNX."""
 
 import numpy as np
 import pytest
+from graphs import check, node, noise, save
 from onnx.helper import (
     make_function,
     make_graph,
-    make_model,
     make_node,
     make_opsetid,
     make_tensor,
     make_tensor_value_info,
-    np_dtype_to_tensor_dtype,
 )
 
 import onnx
-from onnx import TensorProto, numpy_helper
-
-
-def noise(*shape, dtype=np.float32):
-    return (np.random.default_rng(shape).standard_normal(shape) * 0.3).astype(dtype)
-
-
-def save(judge, nodes, feed, weights, opset=17, ir_version=8, functions=(), extra_inputs=(), **options):
-    inputs = [make_tensor_value_info(k, np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in feed.items()]
-    initializers = [v if isinstance(v, TensorProto) else numpy_helper.from_array(v, k) for k, v in weights.items()]
-    graph = make_graph(nodes, "g", [*inputs, *extra_inputs], [onnx.ValueInfoProto(name="y")], initializers)
-    opsets = [make_opsetid("", opset), make_opsetid("com.microsoft", 1), make_opsetid("local", 1)]
-    model = make_model(graph, opset_imports=opsets, ir_version=ir_version, functions=functions)
-    onnx.helper.set_model_props(model, {"licence": "kept"})
-    onnx.save(model, judge.folder / "model.onnx", **options)
-    return judge.folder / "model.onnx"
-
-
-def check(judge, model, feed, sites=1, flags=("--calibrate", "none"), exact=1e-4):
-    expected, output = judge.theirs(model, feed), judge.folder / "quantized.onnx"
-    for kind, tolerance in [("q8_0", 0.02), ("q4_0", 0.2)]:
-        report = judge.command("quantize", model, "--type", kind, "-o", output, *flags)
-        assert [tensor["format"] for tensor in report["tensors"]] == [kind] * sites
-        expanded = judge.theirs(output, feed, exact=True)
-        assert judge.error(expected, expanded) < tolerance
-        assert judge.error(expanded, judge.ours(output, feed, "--activations", "f32")) < exact
-        assert judge.error(judge.theirs(output, feed), judge.ours(output, feed)) < 0.03
-    assert {entry.key: entry.value for entry in onnx.load(output).metadata_props}["licence"] == "kept"
-
-
-def node(op, inputs, **attributes):
-    return [make_node(op, inputs.split(), ["y"], **attributes)]
-
+from onnx import numpy_helper
 
 CASES = {
     "ragged": (node("MatMul", "x w"), noise(2, 3, 45), {"w": noise(45, 7)}),
@@ -144,22 +111,3 @@ def test_npz_as_numpy_users_save_it(judge):
     np.savez_compressed(judge.folder / "odd.npz", np.asfortranarray(x.astype(">f8")), note=np.array(["extra"]))
     judge.command("run", model, "--input", judge.folder / "odd.npz", "--output", judge.folder / "odd-out.npz")
     assert np.array_equal(np.load(judge.folder / "odd-out.npz")["y"], expected)
-
-
-@pytest.mark.parametrize("zero_points", [False, True])
-@pytest.mark.parametrize("block", [16, 32, 128, 256])
-@pytest.mark.parametrize("bits", [4, 8])
-def test_other_tools_blocks(judge, bits, block, zero_points):
-    rng, k, n = np.random.default_rng(0), 300, 21
-    blocks = -(-k // block)
-    weights = {"b": rng.integers(0, 256, (n, blocks, block * bits // 8), np.uint8), "s": noise(n, blocks) / 2**bits}
-    if zero_points:
-        weights["z"] = rng.integers(0, 256, (n, -(-blocks * bits // 8)), np.uint8)
-    nodes = node(
-        "MatMulNBits", " ".join(["x", *weights]), domain="com.microsoft", K=k, N=n, bits=bits, block_size=block
-    )
-    feed = {"x": noise(9, k)}
-    model = save(judge, nodes, feed, weights)
-    expected = judge.theirs(model, feed)
-    assert judge.error(expected, judge.ours(model, feed, "--activations", "f32")) < 1e-4
-    assert judge.error(expected, judge.ours(model, feed)) < 0.02

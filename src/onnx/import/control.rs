@@ -150,7 +150,11 @@ impl Importer<'_> {
         for value in &looping.state {
             let x = target.outlet(value.clone())?;
             let symbolic = target.model.outlet_fact(x)?.datum_type.is_tdim();
-            inputs.push(if symbolic { wire(&mut target.model, &name, cast(DatumType::I64), &[x])? } else { x });
+            inputs.push(if symbolic {
+                wire(&mut target.model, &format!("{name}.input"), cast(DatumType::I64), &[x])?
+            } else {
+                x
+            });
         }
         let initial = inputs[2..].iter().map(|&x| target.model.outlet_fact(x).map(TypedFact::without_value));
         let initial: Vec<TypedFact> = initial.collect::<TractResult<_>>()?;

@@ -7,6 +7,7 @@ mod control;
 mod dequantize;
 mod inputs;
 mod ops;
+mod products;
 mod sites;
 mod stock;
 mod walk;

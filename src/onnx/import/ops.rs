@@ -1,7 +1,9 @@
 //! The ONNX ops that tract lacks, or refuses in forms that real exports have.
 
 use super::dequantize::dequantize;
+use super::products;
 use super::walk::Wiring;
+use crate::onnx::constant::is_permutation;
 use crate::onnx::tensor::{INT64, datum_type};
 use crate::ops::{Late, Pad};
 use tract_core::internal::*;
@@ -26,6 +28,11 @@ pub fn wire(wiring: &mut Wiring) -> TractResult<Option<OutletId>> {
             layer_norm(wiring)?
         }
         "DequantizeLinear" => dequantize(wiring)?,
+        "Gemm" if wiring.fact(wiring.input(0)?).rank() != 2 => products::gemm(wiring)?,
+        "MatMul" if wiring.inputs.iter().flatten().all(|&x| wiring.fact(x).rank() == 1) => products::dot(wiring)?,
+        "Transpose" if wiring.node.attribute("perm").is_some_and(|perm| !is_permutation(&perm.ints)) => {
+            bail!("its perm is not a permutation")
+        }
         "Flatten" => flatten(wiring)?,
         "Pad" if wiring.inputs.len() < 4 && wiring.optional(1).is_some_and(|pads| wiring.is_symbolic(pads)) => {
             pad(wiring)?
@@ -81,7 +88,7 @@ fn layer_norm(wiring: &mut Wiring) -> TractResult<OutletId> {
     let mut y = wiring.op(op, &[x])?;
     for (index, op) in [(1, mul()), (2, add())] {
         if let Some(operand) = wiring.optional(index) {
-            y = wire_with_rank_broadcast(format!("{}.{index}", wiring.name), &mut wiring.model, op, &[y, operand])?[0];
+            y = wiring.broadcasting(op, [y, operand])?;
         }
     }
     Ok(y)

@@ -11,6 +11,9 @@ use tract_core::internal::*;
 use tract_core::ops::cast::cast;
 use tract_core::optim::CONST_FOLD_MEM_BUDGET;
 
+/// The most that the fixed dimensions of one value may multiply to.
+const MAX_ELEMENTS: i64 = 1 << 32;
+
 /// The values that a node can see.
 #[derive(Default)]
 pub struct Scope {
@@ -76,6 +79,15 @@ impl Wiring<'_> {
 
     pub fn op(&mut self, op: impl Into<Box<dyn TypedOp>>, inputs: &[OutletId]) -> TractResult<OutletId> {
         wire(&mut self.model, &self.name, op, inputs)
+    }
+
+    pub fn broadcasting(&mut self, op: impl Into<Box<dyn TypedOp>>, inputs: [OutletId; 2]) -> TractResult<OutletId> {
+        Ok(wire_with_rank_broadcast(
+            format!("{}.{}", self.name, self.model.nodes().len()),
+            &mut self.model,
+            op,
+            &inputs,
+        )?[0])
     }
 
     pub fn constant(&mut self, value: Tensor) -> TractResult<OutletId> {
@@ -222,6 +234,18 @@ impl<'a> Importer<'a> {
         };
         let outputs: TVec<OutletId> =
             outputs.into_iter().map(|y| ops::settle_lengths(&mut wiring, y)).collect::<TractResult<_>>()?;
+        for fact in wiring.model.nodes().iter().flat_map(|node| &node.outputs).map(|output| &output.fact) {
+            let len = fact
+                .shape
+                .iter()
+                .filter_map(TDim::as_i64)
+                .try_fold(1i64, |len, dim| len.checked_mul(dim).filter(|_| dim >= 0));
+            ensure!(
+                len.is_some_and(|len| len <= MAX_ELEMENTS),
+                "it makes a tensor of the impossible shape [{:?}]",
+                fact.shape
+            );
+        }
         ops::mend(&mut wiring, &self.given);
         wiring.fold();
         outputs.into_iter().map(|y| Ok(without_needless_symbols(target.graft(&wiring.model, y, &mut known)?))).collect()
