@@ -2,8 +2,6 @@
 """Fetch or export models of other families and exporters, in the layout that make_models.py writes.
 
     make_others.py DATA DIR [NAME ...]
-
-They need timm and onnxscript beside the packages of requirements.txt.
 """
 
 import json

@@ -39,6 +39,8 @@ mod site;
 mod weight;
 
 // tract ops, and the passes that find sites in a graph, swap their weights and fuse the rest.
+#[cfg(feature = "gpu")]
+pub mod gpu;
 mod graph;
 mod ops;
 mod passes;
@@ -88,7 +90,7 @@ pub use plan::{Calibration, Options};
 pub use progress::{Progress, Silent};
 #[cfg(feature = "quantize")]
 pub use quantize::{Quantize, Report, TensorReport, default_output, quantize_file, quantize_file_with, quantize_model};
-pub use runtime::{QuantRuntime, Settings, import, load, load_bytes};
+pub use runtime::{Device, QuantRuntime, Settings, import, load, load_bytes};
 pub use site::Reason;
 
 #[cfg(feature = "onnx")]

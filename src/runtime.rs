@@ -31,6 +31,18 @@ pub struct Settings {
     pub kernel: Kernel,
     /// Whether to keep activations in float, rather than round them to int8.
     pub float_activations: bool,
+    pub device: Device,
+}
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    #[default]
+    Cpu,
+    /// The ops that have a shader run on the [adapter](crate::gpu::adapter), and the rest on the processor.
+    #[cfg(feature = "gpu")]
+    Gpu,
 }
 
 /// Loads an ONNX or NNEF file, quantized or not, with the default [`Settings`].
@@ -72,8 +84,11 @@ impl Settings {
             passes::find(&mut model)?;
             passes::lower(&mut model, self.arithmetic())?;
             let nodes = passes::graphs(&model).into_iter().flat_map(TypedModel::nodes);
-            let products: Vec<_> =
-                nodes.filter_map(|node| node.op_as::<Linear>()).flat_map(Linear::projections).collect();
+            let products: Vec<_> = nodes
+                .filter(|_| self.device == Device::Cpu)
+                .filter_map(|node| node.op_as::<Linear>())
+                .flat_map(Linear::projections)
+                .collect();
             self.side_by_side(|| (), &products, |projection| _ = projection.weight.packed(self.arithmetic()))?;
             self.plan(model, options)
         })
@@ -95,6 +110,7 @@ impl Settings {
             packed
         };
         match stored {
+            _ if self.device != Device::Cpu => lower(stored.import()),
             Stored::Nnef(archive, _) if archive.described().is_some() => {
                 let mut sites: Vec<Arc<Weight>> =
                     (0..archive.entries().len()).map(|site| archive.stand_in(site)).collect::<TractResult<_>>()?;
@@ -160,9 +176,20 @@ impl Settings {
     /// Finishes a lowered graph, and orders its ops.
     pub(crate) fn plan(&self, mut model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
         passes::finish(&mut model, self.kernel)?;
+        match self.device {
+            Device::Cpu => {}
+            #[cfg(feature = "gpu")]
+            Device::Gpu => crate::gpu::place(&mut model, &crate::gpu::Gpu::shared()?)?,
+        }
+        model.optimize()?;
         keep_buffers_between_runs();
         let executor = options.executor.clone().map_or_else(|| self.executor(), Ok)?;
         model.into_runnable_with_options(&RunOptions { executor: Some(executor), ..options.clone() })
+    }
+
+    /// The same settings for the processor.
+    pub fn on_cpu(&self) -> Settings {
+        Settings { device: Device::Cpu, ..*self }
     }
 
     pub(crate) fn arithmetic(&self) -> Arithmetic {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
-use tract_quant_kernels::{FloatMatrix, Kernel, Packed, Precision, QuantizedMatrix};
+use tract_quant_kernels::{FloatMatrix, FloatType, Kernel, Packed, Precision, QuantizedMatrix};
 
 /// How this crate's ops do their arithmetic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,6 +41,15 @@ struct Panels {
 impl Weight {
     pub fn new(site: usize, groups: usize, values: Values) -> Arc<Weight> {
         Arc::new(Weight { site, groups, values, packed: Mutex::default() })
+    }
+
+    /// A weight with a shape and no values, for a graph whose real one is elsewhere.
+    pub fn stand_in(site: usize, groups: usize, rows: usize, cols: usize) -> Arc<Weight> {
+        Weight::new(
+            site,
+            groups,
+            Values::Float(FloatMatrix::new(Default::default(), FloatType::F32, &[(rows, 0)], &[(cols, 0)])),
+        )
     }
 
     /// The same site with other values.

@@ -27,7 +27,7 @@ mod window;
 pub use kernel::Kernel;
 pub use math::Activation;
 pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, HALF_BLOCK, Precision, QuantizedMatrix, Scales};
-pub use pack::Packed;
+pub use pack::{Packed, split_nibbles};
 pub use product::{Affine, Input, Product, multiply};
 pub use search::best_scales;
 pub use team::Team;

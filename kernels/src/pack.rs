@@ -211,7 +211,7 @@ impl fmt::Debug for Packed {
 
 /// Reorders eight nibbles so that the first four are the bytes' low ones.
 #[inline]
-fn split_nibbles(quad: [u8; 4]) -> [u8; 4] {
+pub fn split_nibbles(quad: [u8; 4]) -> [u8; 4] {
     let x = u32::from_le_bytes(quad);
     let swap = (x ^ (x >> 8)) & 0x0000_ff00;
     let x = x ^ swap ^ (swap << 8);

@@ -58,8 +58,8 @@ pub fn compare(
     let cannot_run = |path: &Path| format!("cannot run {}", path.display());
     let rig =
         guard(|| Rig::new(reference.import()?, settings, &source.dims, room)).with_context(|| cannot_run(paths[0]))?;
-    let expected =
-        guard(|| settings.plan(rig.lowered.clone(), &RunOptions::default())).with_context(|| cannot_run(paths[0]))?;
+    let expected = guard(|| rig.settings.plan(rig.lowered.clone(), &RunOptions::default()))
+        .with_context(|| cannot_run(paths[0]))?;
     let found = settings.load_stored(&model).with_context(|| cannot_run(paths[1]))?;
     let inputs = positions("input", &input_names(found.model()), &input_names(expected.model()), paths[0])?;
     let outputs = positions("output", &output_names(expected.model()), &output_names(found.model()), paths[1])?;

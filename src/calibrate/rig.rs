@@ -66,7 +66,7 @@ impl Rig {
             plan.order_without_consts().iter().copied().filter(|&id| !model.inputs.contains(&id.into())).collect();
         let done = build_flush_list(&model, &order, &model.outputs, |node| !node.op_is::<Const>());
         Ok(Rig {
-            settings: *settings,
+            settings: settings.on_cpu(),
             room,
             focus: focus(&model),
             interface: Interface::new(&lowered, dims)?,

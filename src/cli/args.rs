@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use tract_quant::kernels::Kernel;
 use tract_quant::prelude::TractResult;
-use tract_quant::{Format, Settings};
+use tract_quant::{Device, Format, Settings};
 
 /// Quantize ONNX models to 4 bits, and run them fast.
 ///
@@ -239,8 +239,14 @@ pub struct Machine {
     #[arg(long, value_enum, ignore_case = true, default_value_t = Activations::Int8)]
     activations: Activations,
     /// Where the model runs
-    #[arg(long, value_parser = ["cpu"], default_value = "cpu")]
-    device: String,
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Processor::Cpu)]
+    device: Processor,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Processor {
+    Cpu,
+    Gpu,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -249,9 +255,27 @@ enum Activations {
     F32,
 }
 
+impl Command {
+    pub fn uses_gpu(&self) -> bool {
+        match self {
+            Command::Run(Run { machine, .. })
+            | Command::Compare(Compare { machine, .. })
+            | Command::Bench(Bench { machine, .. })
+            | Command::Generate(Generate { machine, .. })
+            | Command::Lab(Lab::Matvec(LabMatvec { machine, .. })) => machine.device == Processor::Gpu,
+            _ => false,
+        }
+    }
+}
+
 impl Machine {
     pub fn settings(&self) -> TractResult<Settings> {
+        let device = match self.device {
+            Processor::Cpu => Device::Cpu,
+            Processor::Gpu => tract_quant::gpu::adapter().map(|_| Device::Gpu)?,
+        };
         Ok(Settings {
+            device,
             threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
             kernel: self.kernel.unwrap_or_default(),
             float_activations: self.activations == Activations::F32,

@@ -109,8 +109,9 @@ fn matvec(args: &args::LabMatvec) -> TractResult<Outcome> {
     let settings = args.machine.settings()?;
     let report = lab::matvec(args.rows, args.cols, &settings)?;
     let row = |result: &lab::MatvecResult| {
-        let share =
-            if result.backend == "gpu" { String::new() } else { percent(result.gb_per_s / report.bandwidth_gb_per_s) };
+        let bandwidth =
+            report.gpu_bandwidth_gb_per_s.filter(|_| result.backend == "gpu").unwrap_or(report.bandwidth_gb_per_s);
+        let share = percent(result.gb_per_s / bandwidth);
         let speedup = format!("{:.2}x", report.results[0].ms / result.ms);
         [
             result.backend.into(),

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use tract_quant::samples::Source;
 use tract_quant::text::{Tokenizer, tokenizer_beside};
 use tract_quant::tract_core::internal::*;
-use tract_quant::{Decoder, Options, Sampler, evaluate, hub, output, samples};
+use tract_quant::{Decoder, Device, Options, Sampler, evaluate, hub, output, samples};
 
 /// What a command has to say, in both forms.
 struct Outcome {
@@ -59,7 +59,7 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(cli: &Cli, bars: &Bars) -> TractResult<Outcome> {
-    match &cli.command {
+    let mut outcome = match &cli.command {
         Command::Quantize(args) => quantize(args, bars),
         Command::Inspect(args) => {
             let inspection = tract_quant::inspect(locate(&args.model, &[], bars)?, &args.dim)?;
@@ -70,7 +70,13 @@ fn dispatch(cli: &Cli, bars: &Bars) -> TractResult<Outcome> {
         Command::Bench(args) => bench(args, bars),
         Command::Lab(command) => lab::dispatch(command, bars),
         Command::Generate(args) => generate(args, !cli.json, bars),
+    }?;
+    if cli.command.uses_gpu() {
+        let adapter = tract_quant::gpu::adapter()?;
+        outcome.warnings.push(format!("ran on {adapter}"));
+        outcome.json["adapter"] = json!(adapter);
     }
+    Ok(outcome)
 }
 
 const COMPANIONS: &[&str] = &["tokenizer.json", "preprocessor_config.json"];
@@ -151,8 +157,14 @@ fn bench(args: &args::Bench, bars: &Bars) -> TractResult<Outcome> {
     let model = settings.load(&path)?;
     let load_ms = start.elapsed().as_secs_f64() * 1e3;
     let source = source(&args.input, &args.inputs);
+    // Generating inputs needs to see the ops that a GPU's regions hide.
+    let seen = if args.input.is_none() && settings.device != Device::Cpu {
+        settings.on_cpu().load(&path)?
+    } else {
+        model.clone()
+    };
     let sample =
-        samples::first(model.model(), &if args.input.is_some() { source.beside(&path) } else { source.clone() })?;
+        samples::first(seen.model(), &if args.input.is_some() { source.beside(&path) } else { source.clone() })?;
     let (runs, at_least) = args.runs.map_or((5, Duration::from_secs(1)), |runs| (runs.get(), Duration::ZERO));
     let timing = evaluate::time(&model, &sample, runs, at_least)?;
     let (peak, kernel, threads) = (evaluate::peak_rss_bytes(), settings.kernel.name(), settings.thread_count());

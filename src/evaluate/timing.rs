@@ -58,6 +58,10 @@ pub fn profile(
 ) -> TractResult<Vec<OpTime>> {
     let (mut state, graph) = (model.spawn()?, model.model());
     sample.run(&mut state)?;
+    #[allow(unused_mut, reason = "only a GPU's regions have parts")]
+    let mut parts = HashMap::<(usize, String), Duration>::new();
+    #[cfg(feature = "gpu")]
+    graph.nodes().iter().filter_map(|node| node.op_as::<crate::gpu::Region>()).for_each(|region| _ = region.trace());
     let (mut times, mut symbols) = (vec![Duration::ZERO; graph.nodes().len()], None);
     for _ in 0..runs {
         state.run_plan_with_eval(sample.inputs.clone(), |ctx, op_state, node, inputs| {
@@ -65,6 +69,11 @@ pub fn profile(
             let start = Instant::now();
             let outputs = tract_core::plan::eval(ctx, op_state, node, inputs);
             times[node.id] += start.elapsed();
+            #[cfg(feature = "gpu")]
+            for (part, time) in node.op_as::<crate::gpu::Region>().map(|region| region.trace()).unwrap_or_default() {
+                times[node.id] = times[node.id].saturating_sub(time);
+                *parts.entry((node.id, part)).or_default() += time;
+            }
             outputs
         })?;
     }
@@ -85,6 +94,13 @@ pub fn profile(
         ..op
     };
     let mut ops: Vec<OpTime> = ops.into_values().map(rate).collect();
+    ops.extend(parts.into_iter().map(|((_, op), time)| OpTime {
+        op,
+        nodes: 1,
+        ms: time.as_secs_f64() * 1e3 / runs as f64,
+        macs: 0,
+        share_of_peak: None,
+    }));
     ops.sort_by(|a, b| b.ms.total_cmp(&a.ms));
     Ok(ops)
 }

@@ -2,7 +2,7 @@
 
 use super::Distribution;
 use crate::encode;
-use crate::runtime::Settings;
+use crate::runtime::{Device, Settings};
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
@@ -23,6 +23,8 @@ pub struct Matvec {
     pub results: Vec<MatvecResult>,
     /// What the same threads read from memory when they do nothing else.
     pub bandwidth_gb_per_s: f64,
+    /// What the GPU reads and writes when it copies.
+    pub gpu_bandwidth_gb_per_s: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -91,5 +93,41 @@ pub fn matvec(rows: usize, cols: usize, settings: &Settings) -> TractResult<Matv
     results.push(result("cpu", seconds, blocks.stored_bytes(), &found)?);
 
     let bandwidth: f64 = pool.broadcast(|_| limits::read_bandwidth(kernel, STREAM_BYTES / threads)).into_iter().sum();
-    Ok(Matvec { results, bandwidth_gb_per_s: bandwidth / 1e9 })
+    let gpu_bandwidth = match settings.device {
+        Device::Cpu => None,
+        #[cfg(feature = "gpu")]
+        Device::Gpu => {
+            let (seconds, found) = on_gpu(&blocks, &x, settings)?;
+            results.push(result("gpu", seconds, blocks.stored_bytes(), &found)?);
+            Some(crate::gpu::Gpu::shared()?.bandwidth()? / 1e9)
+        }
+    };
+    Ok(Matvec { results, bandwidth_gb_per_s: bandwidth / 1e9, gpu_bandwidth_gb_per_s: gpu_bandwidth })
+}
+
+/// The time of each of many products in one submission, and their mean result. Each adds to the last, so
+/// that there is one result to download.
+#[cfg(feature = "gpu")]
+fn on_gpu(
+    blocks: &tract_quant_kernels::QuantizedMatrix,
+    x: &[f32],
+    settings: &Settings,
+) -> TractResult<(f64, Vec<f32>)> {
+    use crate::weight::{Values, Weight};
+    let mut model = TypedModel::default();
+    let (mut inputs, weights) = (
+        vec![model.add_source("x", f32::fact([x.len()]))?],
+        copies(blocks.stored_bytes(), || Weight::new(0, 1, Values::Blocks(blocks.clone()))),
+    );
+    let count = weights.len();
+    for (index, weight) in weights.into_iter().enumerate() {
+        let mut op = crate::ops::Linear::new(weight, None);
+        op.branches[0].residual = index > 0;
+        inputs = vec![inputs[0], model.wire_node(index.to_string(), op, &inputs)?[0]];
+    }
+    model.select_output_outlets(&inputs[1..])?;
+    let (mut state, x) = (settings.plan(model, &RunOptions::default())?.spawn()?, tvec!(tensor1(x).into_tvalue()));
+    let mut sum = state.run(x.clone());
+    let seconds = time(&[()], |()| sum = state.run(x.clone())) / count as f64;
+    Ok((seconds, crate::ops::floats(&sum?[0])?.iter().map(|sum| sum / count as f32).collect()))
 }

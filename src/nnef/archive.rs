@@ -5,11 +5,11 @@ use super::primitives::{self, MATMUL, REGISTRY, Weights};
 use super::{GRAPH, tensors};
 use crate::graph::{Signature, set_output_names};
 use crate::site::Site;
-use crate::weight::{Values, Weight};
+use crate::weight::Weight;
 use bytes::Bytes;
 use tract_nnef::ProtoModel;
 use tract_nnef::internal::*;
-use tract_quant_kernels::{FloatMatrix, FloatType};
+use tract_quant_kernels::FloatType;
 
 pub fn is_archive(bytes: &[u8]) -> bool {
     bytes.get(257..262) == Some(b"ustar") || bytes.starts_with(manifest::NAME.as_bytes())
@@ -83,8 +83,7 @@ impl Archive {
             "weight {:?} is damaged",
             entry.name
         );
-        let empty = FloatMatrix::new(Bytes::new(), FloatType::F32, &[(rows, 0)], &[(entry.columns, 0)]);
-        Ok(Weight::new(site, entry.groups, Values::Float(empty)))
+        Ok(Weight::stand_in(site, entry.groups, rows, entry.columns))
     }
 
     pub fn site(&self, site: usize) -> TractResult<Site> {

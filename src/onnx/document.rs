@@ -35,6 +35,7 @@ pub enum Form {
         columns: bool,
     },
     MatMulNBits,
+    /// Between a `DynamicQuantizeLinear` and a cast to float, which lets it compute in floats.
     MatMulInteger,
     /// With the length of the rows that it gives, which may include padding.
     GatherBlockQuantized(usize),

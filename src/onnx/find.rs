@@ -38,7 +38,9 @@ impl Document {
 /// What lies before and after the values of one graph.
 struct Neighbours<'a> {
     readers: HashMap<&'a str, Option<&'a Node>>,
+    /// The outputs of `DequantizeLinear`, and of `DynamicQuantizeLinear`.
     dequantized: HashSet<&'a str>,
+    dynamic: HashSet<&'a str>,
 }
 
 impl<'a> Neighbours<'a> {
@@ -50,8 +52,16 @@ impl<'a> Neighbours<'a> {
                 readers.entry(name).and_modify(|reader| *reader = None).or_insert(Some(node));
             }
         }
-        let nodes = graph.node.iter().filter(|node| node.standard_op() == "DequantizeLinear");
-        Neighbours { readers, dequantized: nodes.flat_map(|node| &node.output).map(String::as_str).collect() }
+        let outputs = |op: &str| {
+            graph
+                .node
+                .iter()
+                .filter(|node| node.standard_op() == op)
+                .flat_map(|node| &node.output)
+                .map(String::as_str)
+                .collect()
+        };
+        Neighbours { readers, dequantized: outputs("DequantizeLinear"), dynamic: outputs("DynamicQuantizeLinear") }
     }
 
     fn only_reader(&self, node: &Node) -> Option<&'a Node> {
@@ -160,12 +170,9 @@ impl Finder<'_> {
         } else if around
             .only_reader(node)
             .is_some_and(|reader| reader.standard_op() == "Cast" && reader.int("to", 0) == i64::from(FLOAT))
-            && node.standard_op() == "MatMulInteger"
+            && around.dynamic.contains(node.input(0))
         {
-            // In floats the sums are exact up to 2^24, and past that the cast would round them anyway.
-            let mut blocks = recognize::integer_product(node, scope)?;
-            blocks.matrix.activations = Precision::Float;
-            (blocks, Form::MatMulInteger, "MatMul", 1)
+            (recognize::integer_product(node, scope)?, Form::MatMulInteger, "MatMul", 1)
         } else {
             let mut blocks = recognize::table(node, scope)?;
             let width = blocks.matrix.cols;

@@ -43,8 +43,7 @@ pub fn table(node: &Node, scope: &Scope) -> Option<Blocks> {
 /// The weight of a `MatMulInteger` node, with its zero points and no scale.
 pub fn integer_product(node: &Node, scope: &Scope) -> Option<Blocks> {
     let inputs = (node.standard_op() == "MatMulInteger").then(|| [node.input(1), "", node.input(3)])?;
-    let blocks = matrix_of(&Dequantized::constant(scope, inputs, 1, 0)?, 1)?;
-    Some(Blocks { data_type: super::tensor::INT32, ..blocks })
+    matrix_of(&Dequantized::constant(scope, inputs, 1, 0)?, 1)
 }
 
 fn matrix_of(constant: &Constant, row: usize) -> Option<Blocks> {

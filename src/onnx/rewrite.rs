@@ -7,7 +7,7 @@ use super::builder::{Builder, fresh_prefix};
 use super::document::{Form, Use};
 use super::order::reads;
 use super::proto::{Attribute, Graph, Node};
-use super::tensor::FLOAT;
+use super::tensor::{FLOAT, UINT8};
 use std::collections::HashSet;
 
 /// Each method adds nodes that take and give `f32`, and returns the name of their result.
@@ -142,9 +142,9 @@ impl Rewriter<'_> {
                 if bias.is_empty() { y } else { builder.op("Add", &[&y, &bias]) }
             }
             Form::MatMulInteger => {
-                let mut x = float(builder, 0);
+                let mut x = builder.cast(node.input(0), UINT8, FLOAT);
                 if !node.input(2).is_empty() {
-                    let zero = float(builder, 2);
+                    let zero = builder.cast(node.input(2), UINT8, FLOAT);
                     x = builder.op("Sub", &[&x, &zero]);
                 }
                 core.product(builder, site, &x)

@@ -21,6 +21,33 @@ pub struct Attention {
     pub query_axis: usize,
 }
 
+impl Attention {
+    /// An error if inputs of these shapes do not fit each other and the output's.
+    pub fn keys_and_depth(
+        &self,
+        shapes: &[&[usize]],
+        output: &[usize],
+        symbols: &SymbolValues,
+    ) -> TractResult<(usize, usize)> {
+        let rows = |input: usize| self.views[input].row_axis(shapes[input]).0;
+        let cols = |input: usize| self.views[input].cols(shapes[input]);
+        let queries = output[self.query_axis];
+        let keys = match &self.keys {
+            Some(keys) => keys.eval_to_i64(symbols)?.try_into()?,
+            None => rows(1),
+        };
+        let fits = |input: usize, len: usize| rows(input) == len || rows(input) == 1 || self.keys.is_some();
+        ensure!(
+            fits(0, queries)
+                && fits(2, keys)
+                && cols(0) == cols(1)
+                && (shapes.len() < 4 || (fits(3, queries) && cols(3) == keys)),
+            "attention's queries, keys, values and mask have shapes that do not fit: {shapes:?}"
+        );
+        Ok((keys, cols(0)))
+    }
+}
+
 op!(Attention, |_| "QuantAttention");
 
 thread_local! {
@@ -34,27 +61,18 @@ impl EvalOp for Attention {
         let size = |dim: &TDim| -> TractResult<usize> { Ok(dim.eval_to_i64(ctx.symbols)?.try_into()?) };
         let shape: TVec<usize> = self.shape.iter().map(size).collect::<TractResult<_>>()?;
         let (queries, value_depth) = (shape[self.query_axis], shape[shape.len() - 1]);
-        let rows = |input: usize| self.views[input].row_axis(&inputs[input]);
-        let cols = |input: usize| self.views[input].cols(&inputs[input]);
-        let keys = self.keys.as_ref().map_or(Ok(rows(1).0), size)?;
-        let fits = |input: usize, len: usize| rows(input).0 == len || rows(input).0 == 1 || self.keys.is_some();
-        ensure!(
-            fits(0, queries)
-                && fits(2, keys)
-                && cols(0) == cols(1)
-                && (inputs.len() < 4 || (fits(3, queries) && cols(3) == keys)),
-            "attention's queries, keys, values and mask have shapes that do not fit: {:?}",
-            inputs.iter().map(|input| input.shape()).collect::<Vec<_>>()
-        );
-
-        let starts = self.views.iter().zip(&inputs).map(|(view, input)| view.starts(input, ctx.symbols));
+        let shapes: TVec<&[usize]> = inputs.iter().map(|input| input.shape()).collect();
+        let (keys, depth) = self.keys_and_depth(&shapes, &shape, ctx.symbols)?;
+        let starts = self.views.iter().zip(&inputs).map(|(view, input)| view.starts(input.shape(), ctx.symbols));
         let (mut starts, mut heads): (TVec<_>, _) = (starts.collect::<TractResult<_>>()?, HEADS.take());
         heads.clear();
         while let Some(q) = starts[0].next() {
             let [k, v, mask] = [1, 2, 3].map(|input| starts.get_mut(input).and_then(Iterator::next).unwrap_or(0));
             heads.push(Head { q, k, v, mask });
         }
-        let operand = |input: usize| floats(&inputs[input]).map(|values| Operand { values, stride: rows(input).1 });
+        let operand = |input: usize| {
+            floats(&inputs[input]).map(|values| Operand { values, stride: self.views[input].row_axis(shapes[input]).1 })
+        };
         let attention = attention::Attention {
             q: operand(0)?,
             k: operand(1)?,
@@ -64,7 +82,7 @@ impl EvalOp for Attention {
             interleaved: shape[self.query_axis + 1..shape.len() - 1].iter().product(),
             queries,
             keys,
-            depth: cols(0),
+            depth,
             value_depth,
             scale: self.scale,
             zero_nan: self.zero_nan,

@@ -11,6 +11,12 @@ pub struct Lookup {
     pub width: usize,
 }
 
+/// A negative index counts from the end.
+pub fn row_of(index: i64, rows: usize) -> TractResult<usize> {
+    ensure!((-(rows as i64)..rows as i64).contains(&index), "index {index} is out of range for a table of {rows} rows");
+    Ok(index.rem_euclid(rows as i64) as usize)
+}
+
 op!(Lookup, |_| "QuantGather");
 
 impl EvalOp for Lookup {
@@ -18,14 +24,13 @@ impl EvalOp for Lookup {
     not_out_of_plan!();
 
     fn eval(&self, _: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
-        let (indices, rows, cols) = (inputs[0].cast_to::<i64>()?, self.weight.rows() as i64, self.weight.cols());
+        let (indices, rows, cols) = (inputs[0].cast_to::<i64>()?, self.weight.rows(), self.weight.cols());
         let shape: TVec<usize> = indices.shape().iter().copied().chain([self.width]).collect();
         let mut out = Tensor::zero::<f32>(&shape)?;
         for (&index, out) in
             indices.try_as_plain_ram()?.as_slice::<i64>()?.iter().zip(floats_mut(&mut out).chunks_mut(self.width))
         {
-            ensure!((-rows..rows).contains(&index), "index {index} is out of range for a table of {rows} rows");
-            self.weight.read_row(index.rem_euclid(rows) as usize, &mut out[..cols]);
+            self.weight.read_row(row_of(index, rows)?, &mut out[..cols]);
         }
         Ok(tvec!(out.into()))
     }

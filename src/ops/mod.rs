@@ -18,8 +18,8 @@ pub use concat::Concat;
 pub use control::{Body, If, Loop};
 pub use filter::{Depthwise, Filter};
 pub use late::{After, Late, Pad};
-pub use linear::{Branch, Linear};
-pub use lookup::Lookup;
+pub use linear::{Branch, Linear, Projection};
+pub use lookup::{Lookup, row_of};
 pub use norm::Norm;
 pub use rotary::Rotary;
 pub use view::View;
@@ -49,7 +49,7 @@ macro_rules! op {
         }
     };
 }
-use op;
+pub(crate) use op;
 
 /// Runs `work` with helpers from tract's executor.
 fn with_team<R>(work: impl FnOnce(&Team) -> R) -> R {
@@ -69,14 +69,14 @@ pub fn floats(tensor: &Tensor) -> TractResult<&[f32]> {
     tensor.try_as_plain_ram()?.as_slice()
 }
 
-fn floats_mut(tensor: &mut Tensor) -> &mut [f32] {
+pub fn floats_mut(tensor: &mut Tensor) -> &mut [f32] {
     assert!(tensor.datum_type() == f32::datum_type() && tensor.is_plain_ram());
     // SAFETY: the type and the storage were just checked.
     unsafe { tensor.as_slice_mut_unchecked() }
 }
 
 /// A float tensor, every value of which the caller must write.
-fn output(shape: &[usize]) -> TractResult<Tensor> {
+pub fn output(shape: &[usize]) -> TractResult<Tensor> {
     // SAFETY: the kernels write all of their outputs, and read none first.
     unsafe { Tensor::uninitialized::<f32>(shape) }
 }

@@ -22,7 +22,7 @@ impl EvalOp for Rotary {
         let shape: TVec<usize> = shape.collect::<TractResult<_>>()?;
         let (mut out, depth) = (output(&shape)?, shape[shape.len() - 1]);
         let operand =
-            |input: usize| Ok((floats(&inputs[input])?, self.views[input].starts(&inputs[input], ctx.symbols)?));
+            |input: usize| Ok((floats(&inputs[input])?, self.views[input].starts(inputs[input].shape(), ctx.symbols)?));
         let operands: TVec<_> = (0..3).map(operand).collect::<TractResult<_>>()?;
         let some_rows = |first: usize, out: &mut [f32]| {
             let [x, cos, sin] = [0, 1, 2].map(|input| {

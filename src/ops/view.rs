@@ -67,35 +67,31 @@ impl View {
         Some(View { outer, row: self.row.map(shift), col: shift(self.col), split: None })
     }
 
-    /// The number of rows in `tensor`'s matrices, and their stride. One row has a stride of 0.
-    pub fn row_axis(&self, tensor: &Tensor) -> (usize, usize) {
-        self.axis(tensor, self.row)
+    /// The number of rows in the matrices of a tensor of this shape, and their stride. One row has a stride of 0.
+    pub fn row_axis(&self, shape: &[usize]) -> (usize, usize) {
+        self.axis(shape, self.row)
     }
 
-    pub fn cols(&self, tensor: &Tensor) -> usize {
-        self.axis(tensor, Some(self.col)).0
+    pub fn cols(&self, shape: &[usize]) -> usize {
+        self.axis(shape, Some(self.col)).0
     }
 
     /// The length and stride of an axis. A length of 1 has a stride of 0.
-    fn axis(&self, tensor: &Tensor, axis: Option<usize>) -> (usize, usize) {
+    fn axis(&self, shape: &[usize], axis: Option<usize>) -> (usize, usize) {
         let (len, stride) = match (axis, self.split) {
             (None, _) => (1, 0),
             (Some(axis), Some(cols)) if axis == self.col => (cols, 1),
-            (Some(axis), Some(cols)) if axis + 1 == self.col => (tensor.shape()[axis] / cols, cols),
-            (Some(axis), _) => (tensor.shape()[axis], tensor.strides()[axis] as usize),
+            (Some(axis), Some(cols)) if axis + 1 == self.col => (shape[axis] / cols, cols),
+            (Some(axis), _) => (shape[axis], shape[axis + 1..].iter().product()),
         };
         (len, if len == 1 { 0 } else { stride })
     }
 
     /// Where each matrix starts.
-    pub fn starts(&self, tensor: &Tensor, symbols: &SymbolValues) -> TractResult<Starts> {
+    pub fn starts(&self, shape: &[usize], symbols: &SymbolValues) -> TractResult<Starts> {
         let axis = |(len, axis): &(TDim, Option<usize>)| {
-            let (len, (found, stride)) = (usize::try_from(len.eval_to_i64(symbols)?)?, self.axis(tensor, *axis));
-            ensure!(
-                found == 1 || found == len,
-                "shape {:?} has a length of {found} where {len} is needed",
-                tensor.shape()
-            );
+            let (len, (found, stride)) = (usize::try_from(len.eval_to_i64(symbols)?)?, self.axis(shape, *axis));
+            ensure!(found == 1 || found == len, "shape {shape:?} has a length of {found} where {len} is needed");
             Ok(Dial { len, stride, index: 0 })
         };
         let dials: TVec<Dial> = self.outer.iter().rev().map(axis).collect::<TractResult<_>>()?;
@@ -117,6 +113,10 @@ struct Dial {
 }
 
 impl Starts {
+    /// The length and stride of each.
+    pub fn axes(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.dials.iter().map(|dial| (dial.len, dial.stride))
+    }
     /// The starts from matrix `first` on, of a sequence that has not been begun.
     pub fn after(&self, first: usize) -> Starts {
         let mut rest = first;

@@ -43,8 +43,7 @@ pub fn lower(model: &mut TypedModel, arithmetic: Arithmetic) -> TractResult<()> 
     Ok(())
 }
 
-/// Makes the last fusions of a lowered graph, and optimizes the ops that stayed with tract.
+/// Makes the last fusions of a lowered graph.
 pub fn finish(model: &mut TypedModel, kernel: tract_quant_kernels::Kernel) -> TractResult<()> {
-    each_graph(model, &mut |model| fuse::fuse(model, fuse::LAST_RULES, kernel))?;
-    model.optimize()
+    each_graph(model, &mut |model| fuse::fuse(model, fuse::LAST_RULES, kernel))
 }

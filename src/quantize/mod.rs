@@ -37,5 +37,6 @@ fn already_quantized(sites: &[Site]) -> bool {
 fn on_pool<T: Send>(options: &crate::Options, work: impl FnOnce() -> TractResult<T> + Send) -> TractResult<T> {
     ensure!(options.format != Some(crate::Format::Float), "the type to quantize to cannot be f32");
     ensure!(options.max_error.is_none_or(|error| error > 0.0), "the error budget must be above 0");
+    ensure!(options.settings.device == crate::Device::Cpu, "quantizing runs on the processor only");
     crate::graph::guard(|| options.settings.pool()?.install(work))
 }

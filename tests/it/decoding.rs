@@ -59,10 +59,13 @@ fn language_model(cache: Cache, tokens: &[i64]) -> Graph {
 #[test]
 fn steps_give_the_logits_of_the_whole_sequence() {
     let tokens: Vec<u32> = (0..270).map(|at| at * 7 % WORDS as u32).collect();
-    for cache in [Cache::None, Cache::Plain, Cache::Entangled] {
+    let devices = crate::gpu::settings().into_iter().chain([Settings::default()]);
+    for (settings, cache) in
+        devices.flat_map(|settings| [Cache::None, Cache::Plain, Cache::Entangled].map(|cache| (settings, cache)))
+    {
         let g = language_model(cache, &tokens.iter().map(|&token| token.into()).collect::<Vec<_>>());
         let (expected, folder) = (values(g.expected().last().unwrap()), Folder::new());
-        let mut decoder = Decoder::load(folder.write("lm.onnx", g.bytes()), &Settings::default()).unwrap();
+        let mut decoder = Decoder::load(folder.write("lm.onnx", g.bytes()), &settings).unwrap();
         assert_eq!(format!("{decoder:?}").contains("InPlace"), cache == Cache::Plain);
         // The cache grows past 256 tokens, and is used again after a reset.
         for ends in [&[5, 6, 7, 255, 256, 257, 270][..], &[1, 3]] {
@@ -85,7 +88,7 @@ fn sampling_follows_the_softmax() {
     assert_eq!(Sampler::greedy().pick(&logits), 2);
 }
 
-fn write_language_model(folder: &Folder) -> String {
+pub fn write_language_model(folder: &Folder) -> String {
     let vocabulary: serde_json::Map<_, _> = (0..WORDS).map(|id| (format!("w{id}"), id.into())).collect();
     let tokenizer = serde_json::json!({
         "version": "1.0", "truncation": null, "padding": null, "added_tokens": [], "normalizer": null, "post_processor": null, "decoder": null,

@@ -5,10 +5,13 @@ use crate::{config, count, error};
 use proptest::prelude::*;
 use tract_quant::prelude::*;
 
-/// The float graph gives the same once fused, with this many of each op.
+/// The float graph gives the same once fused, with this many of each op, and on the GPU.
 #[track_caller]
 fn check(g: &Graph, ops: &[(&str, usize)]) {
     let from_graph = tract_quant::Settings::default().prepare(g.typed().into_decluttered().unwrap()).unwrap();
+    if let Some(gpu) = crate::gpu::settings() {
+        assert!(error(&g.expected(), &g.run(&gpu.load_bytes(g.bytes()).unwrap())) < 2e-5, "on the GPU");
+    }
     for model in [tract_quant::load_bytes(g.bytes()).unwrap(), from_graph] {
         assert!(error(&g.expected(), &g.run(&model)) < 2e-5);
         let names: Vec<_> = model.model().nodes().iter().map(|node| node.op.name()).collect();
@@ -156,7 +159,7 @@ proptest! {
     }
 
     #[test]
-    fn attention(seed: u64, length in prop_oneof![2..5usize, 5..60usize], mask in 0..4usize, guard: bool, grouped: bool, rotary: bool, symbolic: bool) {
+    fn attention(seed: u64, length in prop_oneof![2..5usize, 5..150usize], mask in 0..4usize, guard: bool, grouped: bool, rotary: bool, symbolic: bool) {
         let mut g = Graph::new(seed);
         let names = |names: &'static [&'static str]| if symbolic { names } else { &[] };
         let x = g.input(&[2, length, 16], names(&["batch", "length"]));

@@ -6,6 +6,7 @@ mod cli;
 mod decoding;
 mod encoders;
 mod fusion;
+mod gpu;
 mod graph;
 mod hub;
 mod nnef;

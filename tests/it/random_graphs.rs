@@ -103,7 +103,9 @@ proptest! {
     fn a_random_graph_agrees_with_its_float_self(seed: u64) {
         let (g, folder) = (random_graph(seed), Folder::new());
         let (expected, float) = (g.expected(), folder.write("m.onnx", g.bytes()));
-        prop_assert!(error(&expected, &g.run(&tract_quant::load(&float).unwrap())) < 1e-4);
+        for settings in crate::gpu::settings().into_iter().chain([Settings::default()]) {
+            prop_assert!(error(&expected, &g.run(&settings.load(&float).unwrap())) < 1e-4, "{:?}", settings.device);
+        }
         for name in ["q.onnx", "q.nnef.tar"] {
             tract_quant::quantize_file(&float, folder.path(name), &plain(Format::Q8_0)).unwrap();
             let found = error(&expected, &g.run(&tract_quant::load(folder.path(name)).unwrap()));

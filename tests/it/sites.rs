@@ -14,6 +14,9 @@ fn check(g: &Graph, sites: usize) -> Report {
     let (report, bytes) = g.quantize(&plain(Format::Q8_0)).unwrap();
     assert_eq!(report.tensors.iter().filter(|tensor| tensor.weight.format == "q8_0").count(), sites);
     assert_eq!(report.quantized_bytes, bytes.len());
+    if let Some(gpu) = crate::gpu::settings() {
+        assert!(error(&expected, &g.run(&gpu.load_bytes(bytes.clone()).unwrap())) < 0.03, "on the GPU");
+    }
     let float_activations = Settings { float_activations: true, ..Settings::default() };
     let mut models =
         vec![tract_quant::load_bytes(bytes.clone()).unwrap(), float_activations.load_bytes(bytes).unwrap()];

@@ -15,7 +15,17 @@ fn config(cases: u32) -> Config {
 fn team_of_three() -> Team {
     static POOL: LazyLock<Arc<rayon::ThreadPool>> =
         LazyLock::new(|| Arc::new(rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap()));
-    Team::new(POOL.clone())
+    if cfg!(target_family = "wasm") { Team::default() } else { Team::new(POOL.clone()) }
+}
+
+/// CI names the kernel for each processor that it emulates.
+#[test]
+fn the_best_kernel_is_picked() {
+    let built = if cfg!(target_feature = "relaxed-simd") { "wasm-relaxed" } else { "wasm-simd" };
+    let expected =
+        if cfg!(target_feature = "simd128") { Some(built.into()) } else { std::env::var("EXPECTED_KERNEL").ok() };
+    assert!(expected.is_none_or(|name| name == tract_quant_kernels::Kernel::best().name()));
+    assert_eq!(tract_quant_kernels::Kernel::available().pop(), "portable".parse().ok());
 }
 
 fn noise(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
