@@ -51,7 +51,10 @@ def products(binary: str, device: str) -> None:
         row("product, PyTorch int4", f"{ms / COPIES:.4f} ms")
     report = command(binary, "lab", "matvec", "--rows", ROWS, "--cols", COLS, "--device", "gpu")
     ours, bandwidth = report["results"][-1], report["gpu_bandwidth_gb_per_s"]
-    row(f"product, {OURS} on {report['adapter']['name']}", f"{ours['ms']:.4f} ms, {ours['gb_per_s']:.0f} of {bandwidth:.0f} GB/s")
+    row(
+        f"product, {OURS} on {report['adapter']['name']}",
+        f"{ours['ms']:.4f} ms, {ours['gb_per_s']:.0f} of {bandwidth:.0f} GB/s",
+    )
 
 
 def models(binary: str, folder: Path, device: str) -> None:

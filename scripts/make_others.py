@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fetch or export models of other families and exporters, in the layout that make_models.py writes.
 
-    make_others.py DATA DIR [NAME ...]
+make_others.py DATA DIR [NAME ...]
 """
 
 import json

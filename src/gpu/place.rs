@@ -108,7 +108,10 @@ mod tests {
 
     #[test]
     fn a_weight_past_the_limit_is_split_and_what_the_device_cannot_do_is_an_error() -> TractResult<()> {
-        let Ok(mut gpu) = Gpu::open() else { return Ok(crate::gpu::say_skipped()) };
+        let Ok(mut gpu) = Gpu::open() else {
+            crate::gpu::say_skipped();
+            return Ok(());
+        };
         gpu.limit = 8192;
         let (gpu, mut model) = (Arc::new(gpu), tied()?);
         place(&mut model, &gpu)?;

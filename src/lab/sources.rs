@@ -13,6 +13,9 @@ use std::path::{Path, PathBuf};
 use tract_core::internal::*;
 use wildmatch::WildMatch;
 
+/// Takes a weight's name, its values, and its activations if they were captured.
+type Found<'a> = dyn FnMut(&str, Matrix, Option<Matrix>) -> TractResult<()> + 'a;
+
 const ARRAYS: [&str; 2] = ["f32bin", "npy"];
 
 /// The most values that a generator makes.
@@ -72,11 +75,7 @@ impl Sources {
         guard(|| settings.pool()?.install(|| self.each_weight(settings, &mut found)))
     }
 
-    fn each_weight(
-        &self,
-        settings: &Settings,
-        found: &mut dyn FnMut(&str, Matrix, Option<Matrix>) -> TractResult<()>,
-    ) -> TractResult<()> {
+    fn each_weight(&self, settings: &Settings, found: &mut Found<'_>) -> TractResult<()> {
         let (path, checkpoint) = (&self.weights, Checkpoint::locate(&self.weights));
         let arrays = checkpoint.is_none() && (path.is_dir() || has_extension(path, &ARRAYS));
         let graph = !arrays && checkpoint.is_none() && distribution(path).is_none();

@@ -11,6 +11,9 @@ use tract_nnef::ProtoModel;
 use tract_nnef::internal::*;
 use tract_quant_kernels::FloatType;
 
+/// A model's inputs, outputs and metadata.
+type Described<'a> = (&'a [Signature], &'a [Signature], &'a [(String, String)]);
+
 pub fn is_archive(bytes: &[u8]) -> bool {
     bytes.get(257..262) == Some(b"ustar") || bytes.starts_with(manifest::NAME.as_bytes())
 }
@@ -56,7 +59,7 @@ impl Archive {
     }
 
     /// Its inputs, outputs and metadata, if it has them on record.
-    pub fn described(&self) -> Option<(&[Signature], &[Signature], &[(String, String)])> {
+    pub fn described(&self) -> Option<Described<'_>> {
         self.manifest.as_ref().map(|manifest| (&*manifest.inputs, &*manifest.outputs, &*manifest.metadata))
     }
 

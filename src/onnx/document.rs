@@ -35,8 +35,12 @@ pub enum Form {
         columns: bool,
     },
     MatMulNBits,
-    /// Between a `DynamicQuantizeLinear` and a cast to float, which lets it compute in floats.
-    MatMulInteger,
+    /// Between a `DynamicQuantizeLinear` and a cast to float, which lets it compute on that node's
+    /// unrounded `input`, in units of its `scale`.
+    MatMulInteger {
+        input: String,
+        scale: String,
+    },
     /// With the length of the rows that it gives, which may include padding.
     GatherBlockQuantized(usize),
 }

@@ -38,9 +38,10 @@ impl Document {
 /// What lies before and after the values of one graph.
 struct Neighbours<'a> {
     readers: HashMap<&'a str, Option<&'a Node>>,
-    /// The outputs of `DequantizeLinear`, and of `DynamicQuantizeLinear`.
+    /// The outputs of `DequantizeLinear`.
     dequantized: HashSet<&'a str>,
-    dynamic: HashSet<&'a str>,
+    /// Each `DynamicQuantizeLinear`, by its codes and its zero point.
+    dynamic: HashMap<[&'a str; 2], &'a Node>,
 }
 
 impl<'a> Neighbours<'a> {
@@ -52,16 +53,13 @@ impl<'a> Neighbours<'a> {
                 readers.entry(name).and_modify(|reader| *reader = None).or_insert(Some(node));
             }
         }
-        let outputs = |op: &str| {
-            graph
-                .node
-                .iter()
-                .filter(|node| node.standard_op() == op)
-                .flat_map(|node| &node.output)
-                .map(String::as_str)
-                .collect()
-        };
-        Neighbours { readers, dequantized: outputs("DequantizeLinear"), dynamic: outputs("DynamicQuantizeLinear") }
+        let nodes = |op: &'static str| graph.node.iter().filter(move |node| node.standard_op() == op);
+        let dequantized = nodes("DequantizeLinear").flat_map(|node| &node.output).map(String::as_str).collect();
+        let dynamic = nodes("DynamicQuantizeLinear")
+            .filter(|node| node.output.len() == 3 && node.output.iter().all(|name| !name.is_empty()))
+            .map(|node| ([&*node.output[0], &*node.output[2]], node))
+            .collect();
+        Neighbours { readers, dequantized, dynamic }
     }
 
     fn only_reader(&self, node: &Node) -> Option<&'a Node> {
@@ -170,9 +168,10 @@ impl Finder<'_> {
         } else if around
             .only_reader(node)
             .is_some_and(|reader| reader.standard_op() == "Cast" && reader.int("to", 0) == i64::from(FLOAT))
-            && around.dynamic.contains(node.input(0))
+            && let Some(dynamic) = around.dynamic.get(&[node.input(0), node.input(2)])
         {
-            (recognize::integer_product(node, scope)?, Form::MatMulInteger, "MatMul", 1)
+            let form = Form::MatMulInteger { input: dynamic.input(0).into(), scale: dynamic.output[1].clone() };
+            (recognize::integer_product(node, scope)?, form, "MatMul", 1)
         } else {
             let mut blocks = recognize::table(node, scope)?;
             let width = blocks.matrix.cols;

@@ -7,7 +7,7 @@ use super::builder::{Builder, fresh_prefix};
 use super::document::{Form, Use};
 use super::order::reads;
 use super::proto::{Attribute, Graph, Node};
-use super::tensor::{FLOAT, UINT8};
+use super::tensor::FLOAT;
 use std::collections::HashSet;
 
 /// Each method adds nodes that take and give `f32`, and returns the name of their result.
@@ -141,12 +141,10 @@ impl Rewriter<'_> {
                 let y = core.product(builder, site, &x);
                 if bias.is_empty() { y } else { builder.op("Add", &[&y, &bias]) }
             }
-            Form::MatMulInteger => {
-                let mut x = builder.cast(node.input(0), UINT8, FLOAT);
-                if !node.input(2).is_empty() {
-                    let zero = builder.cast(node.input(2), UINT8, FLOAT);
-                    x = builder.op("Sub", &[&x, &zero]);
-                }
+            Form::MatMulInteger { input, scale } => {
+                let scale = builder.with_scalar("Max", scale, f32::MIN_POSITIVE);
+                let unit = builder.op("Reciprocal", &[&scale]);
+                let x = builder.op("Mul", &[input, &unit]);
                 core.product(builder, site, &x)
             }
             Form::Gemm => {

@@ -112,7 +112,8 @@ def test_dynamic_int8(judge, kind, per_channel):
     (model, feed), output = network(judge), judge.folder / "dynamic.onnx"
     ops = ["MatMul", "Conv"] if kind == quantization.QuantType.QUInt8 else ["MatMul"]
     quantization.quantize_dynamic(model, output, ops, per_channel=per_channel, weight_type=kind, reduce_range=True)
-    agrees(judge, output, feed, 1, exact=0.003)
+    # ONNX Runtime rounds the activations to 255 steps over their range, and we do not.
+    agrees(judge, output, feed, 1, exact=0.007)
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

@@ -5,7 +5,8 @@ use super::walk::Wiring;
 use crate::onnx::tensor::datum_type;
 use tract_core::internal::*;
 use tract_core::ops::array::Gather;
-use tract_core::ops::math::{mul, sub};
+use tract_core::ops::math::{add, max, mul, neg, sub};
+use tract_core::ops::nn::{Reduce, Reducer};
 
 pub fn dequantize(wiring: &mut Wiring) -> TractResult<OutletId> {
     let (x, scales) = (wiring.input(0)?, wiring.input(1)?);
@@ -40,4 +41,20 @@ fn spread(wiring: &mut Wiring, values: OutletId, x: OutletId) -> TractResult<Out
         wanted[axis] = own.volume();
     }
     if *own == *wanted { Ok(values) } else { wiring.op(AxisOp::Reshape(0, own.to_tvec(), wanted), &[values]) }
+}
+
+/// The scale of a `DynamicQuantizeLinear`, apart from its codes, which need not be made if only packed products read them.
+pub fn dynamic_scale(wiring: &mut Wiring) -> TractResult<OutletId> {
+    let x = wiring.input(0)?;
+    let (rank, zero) = (wiring.fact(x).rank(), wiring.constant(tensor0(0f32))?);
+    let mut ends = [x, wiring.op(neg(), &[x])?];
+    for end in &mut ends {
+        for axis in (0..rank).rev() {
+            *end = wiring.op(Reduce { axes: tvec!(axis), reducer: Reducer::Max }, &[*end])?;
+            *end = wiring.op(AxisOp::Rm(axis), &[*end])?;
+        }
+        *end = wiring.op(max(), &[*end, zero])?;
+    }
+    let (range, step) = (wiring.op(add(), &ends)?, wiring.constant(tensor0(1f32 / 255.0))?);
+    wiring.op(mul(), &[range, step])
 }

@@ -1,5 +1,6 @@
 //! Going through a graph's nodes, each of which is wired in a small graph of its own and then kept.
 
+use super::dequantize::dynamic_scale;
 use super::stock::Stock;
 use super::{ops, sites};
 use crate::onnx::proto::{Graph, Node, Tensor as Stored};
@@ -230,6 +231,10 @@ impl<'a> Importer<'a> {
             .map_or_else(|| ops::wire(&mut wiring), |y| Ok(Some(y)))?
         {
             Some(y) => tvec!(y),
+            None if node.standard_op() == "DynamicQuantizeLinear" && node.output.len() == 3 => {
+                let outputs = self.stock.wire(&mut wiring)?;
+                tvec!(outputs[0], dynamic_scale(&mut wiring)?, outputs[2])
+            }
             None => self.stock.wire(&mut wiring)?,
         };
         let outputs: TVec<OutletId> =
