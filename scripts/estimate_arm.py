@@ -5,7 +5,8 @@
         --target aarch64-unknown-linux-gnu -- --emit asm=kernels.s -C codegen-units=1
     estimate_arm.py kernels.s
 
-The peak is llvm-mca's own rate for the multiplying instruction alone. Everything is taken to be in cache.
+It needs LLVM 20 or later. The peak is llvm-mca's own rate for the multiplying instruction alone.
+Everything is taken to be in cache.
 """
 
 import re
