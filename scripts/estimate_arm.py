@@ -35,7 +35,8 @@ def cycles(lines: list[str], core: str) -> float:
 def loops(text: str) -> list[list[str]]:
     """The instructions from each label to the first jump back to it."""
     lines = [line.split("//")[0].strip() for line in text.splitlines()]
-    labels, found = {line[:-1]: at for at, line in enumerate(lines) if line.startswith(".LBB")}, {}
+    labels = {line[:-1]: at for at, line in enumerate(lines) if line.startswith(".LBB")}
+    found: dict[int, list[str]] = {}
     for at, line in enumerate(lines):
         start = labels.get(line.split()[-1]) if re.match(r"(b|b\.\w+|cbn?z|tbn?z)\s", line) else None
         if start is not None and start < at:
