@@ -1,11 +1,11 @@
 //! The formats that a weight can be stored in.
 
-use crate::encode::Scheme;
+use crate::encode::{self, Encoded, Scheme};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
 use tract_core::internal::*;
-use tract_quant_kernels::{BLOCK, Bits, Precision};
+use tract_quant_kernels::{BLOCK, Bits, FloatMatrix, Precision};
 
 /// The version of the files that this crate writes, and the keys that it adds to a model's metadata.
 pub(crate) const FORMAT_VERSION: u32 = 1;
@@ -63,6 +63,14 @@ impl Format {
     /// 0 for four bits, 1 for eight, and 2 for floats.
     pub(crate) fn rung(self) -> usize {
         self.bits().map_or(2, |bits| bits as usize / 8)
+    }
+
+    /// A matrix in it with no data to learn from: by scale search, or as its scheme says.
+    pub(crate) fn encode(self, matrix: &FloatMatrix) -> TractResult<Option<Encoded>> {
+        match self {
+            Format::Integer(scheme) => Ok(Some(scheme.quantize(matrix)?.encoded)),
+            _ => Ok(self.bits().map(|bits| encode::search(matrix, bits))),
+        }
     }
 
     /// What a matrix takes in it.

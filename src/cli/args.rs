@@ -37,6 +37,8 @@ pub enum Command {
     /// Try ways of rounding on a weight, or time one product
     #[command(subcommand)]
     Lab(Lab),
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Subcommand)]

@@ -8,7 +8,7 @@ mod tables;
 
 use args::{Cli, Command};
 use bars::Bars;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde_json::{Value, json};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -70,6 +70,7 @@ fn dispatch(cli: &Cli, bars: &Bars) -> TractResult<Outcome> {
         Command::Bench(args) => bench(args, bars),
         Command::Lab(command) => lab::dispatch(command, bars),
         Command::Generate(args) => generate(args, !cli.json, bars),
+        Command::Completions { shell } => completions(*shell),
     }?;
     if cli.command.uses_gpu() {
         let adapter = tract_quant::gpu::adapter()?;
@@ -219,4 +220,11 @@ fn generate(args: &args::Generate, stream: bool, bars: &Bars) -> TractResult<Out
     let warnings =
         stream.then(|| format!("read {read} tokens at {rate:.0}/s, wrote {wrote}{pace}")).into_iter().collect();
     Ok(Outcome { warnings, ..Outcome::new(json!(generation), String::new()) })
+}
+
+fn completions(shell: clap_complete::Shell) -> TractResult<Outcome> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_BIN_NAME"), &mut script);
+    let script = String::from_utf8(script)?;
+    Ok(Outcome::new(json!({ "script": script }), script))
 }

@@ -18,11 +18,9 @@ pub(crate) mod scales;
 pub use ggml::{from_ggml, is_ggml, to_ggml};
 pub use integer::{Granularity, Integers, Scheme, dynamic};
 
-use crate::format::Format;
 use half::f16;
 use rayon::prelude::*;
 use scales::Chooser;
-use tract_core::prelude::TractResult;
 use tract_quant_kernels::{BLOCK, Bits, FloatMatrix, Precision, QuantizedMatrix, Scales};
 
 /// A matrix in blocks.
@@ -73,14 +71,6 @@ pub fn search_weighted(matrix: &FloatMatrix, bits: Bits, importance: &[f32]) -> 
             *codes = block.map(|weight| scales::code(bits, scales::level(bits, weight * inverse)));
         }
     })
-}
-
-/// A matrix in `format` with no data to learn from: by scale search, or as its scheme says.
-pub(crate) fn plain(matrix: &FloatMatrix, format: Format) -> TractResult<Option<Encoded>> {
-    match format {
-        Format::Integer(scheme) => Ok(Some(scheme.quantize(matrix)?.encoded)),
-        _ => Ok(format.bits().map(|bits| search(matrix, bits))),
-    }
 }
 
 /// The values that a matrix's codes stand for.

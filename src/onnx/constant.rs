@@ -1,6 +1,5 @@
 //! Following constants through the nodes that only rearrange them, without copying.
 
-use super::dequantized::Dequantized;
 use super::proto::{Node, Tensor};
 use super::tensor::{FLOAT, FLOAT16, INT32, INT64, float_type};
 use bytes::Bytes;
@@ -34,6 +33,18 @@ pub enum Data {
     /// What one of this crate's functions decodes.
     Blocks(QuantizedMatrix),
     Dequantized(Box<Dequantized>),
+}
+
+/// `(codes - zeros) * scales`, as `DequantizeLinear` has it.
+pub struct Dequantized {
+    pub codes: Constant,
+    /// Without them, 1.
+    pub scales: Option<Constant>,
+    /// Without them, 0.
+    pub zeros: Option<Constant>,
+    pub axis: usize,
+    /// The codes along `axis` that share a scale. With 0, each index there has one for all the others.
+    pub block: usize,
 }
 
 impl Constant {

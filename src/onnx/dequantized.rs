@@ -1,22 +1,10 @@
 //! Weights that other tools store as a tensor of integers, with scales and zero points beside it.
 
-use super::constant::{Constant, Data, Scope, Stored};
+use super::constant::{Constant, Data, Dequantized, Scope, Stored};
 use super::proto::Node;
 use super::tensor::{FLOAT, Integers};
 use crate::encode::pack_codes;
 use tract_quant_kernels::{BLOCK, HALF_BLOCK, Precision, QuantizedMatrix, Scales};
-
-/// `(codes - zeros) * scales`, as `DequantizeLinear` has it.
-pub struct Dequantized {
-    codes: Constant,
-    /// Without them, 1.
-    scales: Option<Constant>,
-    /// Without them, 0.
-    zeros: Option<Constant>,
-    axis: usize,
-    /// The codes along `axis` that share a scale. With 0, each index there has one for all the others.
-    block: usize,
-}
 
 impl Dequantized {
     /// The float tensor that the named codes, scales and zero points stand for.

@@ -1,7 +1,6 @@
 //! Finding the sites of an ONNX graph and its subgraphs.
 
-use super::constant::{Constant, Data, Scope, is_row_major};
-use super::dequantized::Dequantized;
+use super::constant::{Constant, Data, Dequantized, Scope, is_row_major};
 use super::document::{Document, Form, Use};
 use super::order::{captured, reads};
 use super::proto::{Graph, Node};

@@ -1,7 +1,6 @@
 //! Reading weights that are already in blocks: those of `forms.rs`, and other tools' like them.
 
-use super::constant::{Constant, Data, Scope, Stored};
-use super::dequantized::Dequantized;
+use super::constant::{Constant, Data, Dequantized, Scope, Stored};
 use super::forms::{Decoder, site_name};
 use super::proto::Node;
 use super::tensor::{FLOAT, UINT8, is_nibbles};

@@ -3,7 +3,7 @@
 use super::allocate::Ladder;
 use super::{Calibration, Choice, Options, Plan, Subject};
 use crate::calibrate::{Drawn, Likeness, Reference, Rig, Room, Target, damages, draw, usual_limit, walk};
-use crate::encode::{self, Encoded};
+use crate::encode::Encoded;
 use crate::evaluate::{OutputError, worst_damage, worst_error};
 use crate::format::Format;
 use crate::graph::guard;
@@ -42,7 +42,7 @@ impl Plain<'_> {
     fn get(&self, site: usize, format: Format) -> Option<&Encoded> {
         // A site has at most one integer scheme, and screening has kept from it the values that one refuses.
         let slot = if let Format::Integer(_) = format { 2 } else { format.bits().map(|_| format.rung())? };
-        self.encoded[site][slot].get_or_init(|| encode::plain(self.sites[site].as_float()?, format).ok()?).as_ref()
+        self.encoded[site][slot].get_or_init(|| format.encode(self.sites[site].as_float()?).ok()?).as_ref()
     }
 
     fn all(&self, choices: &[Choice]) -> Vec<Option<Encoded>> {

@@ -11,7 +11,7 @@ pub use file::{default_output, quantize_file, quantize_file_with};
 pub use model::{Quantize, quantize_model};
 pub use report::{Report, TensorReport};
 
-use crate::encode::{self, Encoded};
+use crate::encode::Encoded;
 use crate::plan::Plan;
 use crate::site::{Reason, Site};
 use finish::finish;
@@ -22,7 +22,7 @@ fn take_encoded(plan: &mut Plan, sites: &[Site], site: usize) -> TractResult<Opt
     rule_if_some!(matrix = sites[site].as_float());
     plan.encoded[site]
         .take()
-        .map_or_else(|| encode::plain(matrix, plan.choices[site].format), |encoded| Ok(Some(encoded)))
+        .map_or_else(|| plan.choices[site].format.encode(matrix), |encoded| Ok(Some(encoded)))
 }
 
 fn ends_with(path: &std::path::Path, suffix: &str) -> bool {

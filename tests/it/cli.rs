@@ -162,3 +162,12 @@ fn names_stay_text_on_the_page_and_in_the_terminal() {
             && !page.contains("<b>")
     );
 }
+
+#[test]
+fn completions_name_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        let script = json(&["completions", shell])["script"].to_string();
+        assert!(script.contains("quantize") && script.contains("max-size"));
+    }
+    command(&["completions", "cmd"]).assert().code(2);
+}

@@ -1,6 +1,6 @@
 //! `If`, `Loop` and `Scan`. A body takes what it reads of the outer graph as further inputs.
 
-use super::ops::axis;
+use super::wiring::axis;
 use super::walk::{Importer, Scope};
 use crate::onnx::order::captured;
 use crate::onnx::proto::{Graph, Node};

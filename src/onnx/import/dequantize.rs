@@ -1,7 +1,6 @@
 //! `DequantizeLinear` in all its forms. tract's own takes only constant `f32` scales, and no blocks.
 
-use super::ops::axis;
-use super::walk::Wiring;
+use super::wiring::{Wiring, axis};
 use crate::onnx::tensor::datum_type;
 use tract_core::internal::*;
 use tract_core::ops::array::Gather;

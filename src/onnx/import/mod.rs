@@ -11,6 +11,7 @@ mod products;
 mod sites;
 mod stock;
 mod walk;
+mod wiring;
 
 use super::Document;
 use super::proto::Graph;
@@ -19,7 +20,6 @@ use crate::graph::{input_names, set_output_names, set_overridable_inputs};
 use crate::ops::Linear;
 use crate::passes::{Growing, Value, each_graph};
 use tract_core::internal::*;
-
 use walk::{Importer, Scope};
 
 impl Document {

@@ -2,7 +2,7 @@
 
 use super::dequantize::dequantize;
 use super::products;
-use super::walk::Wiring;
+use super::wiring::{Wiring, axis};
 use crate::onnx::constant::is_permutation;
 use crate::onnx::tensor::{INT64, datum_type};
 use crate::ops::{Late, Pad};
@@ -67,12 +67,6 @@ pub fn mend(wiring: &mut Wiring, given: &[Symbol]) {
             wiring.model.node_mut(id).op = Box::new(Late(node.op.clone()));
         }
     }
-}
-
-/// A negative axis counts from the end.
-pub fn axis(axis: i64, rank: usize) -> TractResult<usize> {
-    ensure!((-(rank as i64)..rank as i64).contains(&axis), "axis {axis} is out of range for {rank} dimensions");
-    Ok(axis.rem_euclid(rank as i64) as usize)
 }
 
 /// tract's own makes symbolic integers of everything, and arithmetic on those is slow.

@@ -1,6 +1,6 @@
 //! The forms of `MatMul` and `Gemm` that tract's importer lacks: two vectors, and any rank on the left.
 
-use super::walk::Wiring;
+use super::wiring::Wiring;
 use tract_core::internal::*;
 use tract_core::ops::einsum::EinSum;
 use tract_core::ops::math::{add, mul};

@@ -1,6 +1,6 @@
 //! The nodes that stand for the uses of sites, and the ops that they become.
 
-use super::walk::Wiring;
+use super::wiring::Wiring;
 use crate::onnx::builder::Builder;
 use crate::onnx::proto::{Attribute, Node};
 use crate::onnx::rewrite::Core;

@@ -1,6 +1,6 @@
 //! Handing a node or a tensor to tract's own ONNX importer.
 
-use super::walk::Wiring;
+use super::wiring::Wiring;
 use crate::onnx::proto::Tensor as Stored;
 use crate::onnx::tensor::Integers;
 use prost::Message;
