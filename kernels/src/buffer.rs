@@ -1,5 +1,6 @@
 //! Aligned scratch, and slices that threads write side by side.
 
+use crate::simd::Simd;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -10,7 +11,6 @@ struct Line([u8; 64]);
 /// Types for which every bit pattern is a value.
 pub trait Plain: Copy {}
 impl Plain for u8 {}
-impl Plain for i32 {}
 impl Plain for f32 {}
 
 /// Bytes that start on a cache line and only ever grow, so a steady run allocates nothing.
@@ -27,6 +27,13 @@ impl Scratch {
         }
         // SAFETY: the lines are initialized, aligned for `T` and long enough, and `T` is plain.
         unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
+    }
+
+    /// `len` lines of `N` vectors, holding whatever they held.
+    #[inline(always)]
+    pub fn lines<S: Simd, const N: usize>(&mut self, _: S, len: usize) -> &mut [[S::F; N]] {
+        // SAFETY: a vector is that many floats, and needs no more alignment than a cache line has.
+        unsafe { std::slice::from_raw_parts_mut(self.take::<f32>(len * N * S::LANES).as_mut_ptr().cast(), len) }
     }
 
     /// Every whole value there is room for.

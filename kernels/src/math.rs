@@ -51,9 +51,9 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::F, coefficients: [f32; N]) ->
     y
 }
 
-/// Minimax fits of `2^x` on [-0.5, 0.5], with relative errors of 7e-8 and 7e-5.
+/// Minimax fits of `2^x` on [-0.5, 0.5], with relative errors of 7e-8 and 2e-3.
 pub const PRECISE: [f32; 6] = [1.0, 0.693_146_9, 0.240_221_2, 0.055_507_135, 0.009_675_549, 0.001_327_649_5];
-pub const ROUGH: [f32; 4] = [0.999_928_06, 0.693_261, 0.242_611_86, 0.055_171_914];
+pub const ROUGH: [f32; 3] = [1.000_443, 0.703_448, 0.238_429];
 
 /// `2^x` for `x` in [-127, 127]. The lower end gives exactly zero.
 #[inline(always)]
@@ -64,10 +64,16 @@ fn exp2<S: Simd, const N: usize>(s: S, x: S::F, fit: [f32; N]) -> S::F {
     polynomial(s, x - (shifted - shift), fit) * s.reinterpret(s.shift_left(s.bits(shifted), 23))
 }
 
+/// `2^x` for `x <= 0`.
+#[inline(always)]
+pub fn halving<S: Simd, const N: usize>(s: S, x: S::F, fit: [f32; N]) -> S::F {
+    exp2(s, s.max(s.splat(-127.0), x), fit)
+}
+
 /// `e^x` for `x <= 0`.
 #[inline(always)]
-pub fn decay<S: Simd, const N: usize>(s: S, x: S::F, fit: [f32; N]) -> S::F {
-    exp2(s, s.max(s.splat(-127.0), x * s.splat(LOG2_E)), fit)
+pub fn decay<S: Simd>(s: S, x: S::F) -> S::F {
+    halving(s, x * s.splat(LOG2_E), PRECISE)
 }
 
 #[inline(always)]

@@ -1,6 +1,6 @@
 //! Operations on whole rows or pixels: norms, rotary embedding, softmax, pooling and depthwise convolution.
 
-use crate::math::{PRECISE, decay};
+use crate::math::decay;
 use crate::simd::{Job, Simd};
 use crate::{Activation, Kernel, Team, Window};
 use std::cell::RefCell;
@@ -116,12 +116,20 @@ impl Job for SoftmaxWeights<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let (largest, sharpness) = (largest(s, self.0), s.splat(self.1.recip()));
-        for at in (0..self.0.len()).step_by(S::LANES) {
-            let weight = decay(s, (s.read(self.0, at) - largest) * sharpness, PRECISE);
-            s.write(self.0, at, weight);
-        }
+        exponentiate(s, self.0, self.1.recip());
     }
+}
+
+/// Replaces `x` with `exp((x - largest) * sharpness)`, and returns the sum.
+#[inline(always)]
+pub(crate) fn exponentiate<S: Simd>(s: S, x: &mut [f32], sharpness: f32) -> f32 {
+    let (largest, mut total) = (largest(s, x), s.splat(0.0));
+    for at in (0..x.len()).step_by(S::LANES) {
+        let weight = decay(s, (s.read_or(x, at, f32::NEG_INFINITY) - largest) * s.splat(sharpness));
+        s.write(x, at, weight);
+        total = total + weight;
+    }
+    s.sum(total)
 }
 
 struct Divergence<'a>([&'a [f32]; 2]);
@@ -139,8 +147,8 @@ impl Job for Divergence<'_> {
             for at in (0..a.len()).step_by(S::LANES) {
                 let x = s.max(floor, s.read_or(a, at, f32::NEG_INFINITY) - tops[0]);
                 let y = s.max(floor, s.read_or(b, at, f32::NEG_INFINITY) - tops[1]);
-                let p = decay(s, x, PRECISE);
-                sums = [sums[0] + p, sums[1] + decay(s, y, PRECISE), s.mul_add(p, x - y, sums[2])];
+                let p = decay(s, x);
+                sums = [sums[0] + p, sums[1] + decay(s, y), s.mul_add(p, x - y, sums[2])];
             }
             for (total, sum) in totals.iter_mut().zip(sums) {
                 *total += f64::from(s.sum(sum));

@@ -20,9 +20,7 @@ use tract_core::internal::*;
 /// The blocks of a site that the plan quantizes: those it has, or else plain ones.
 fn take_encoded(plan: &mut Plan, sites: &[Site], site: usize) -> TractResult<Option<Encoded>> {
     rule_if_some!(matrix = sites[site].as_float());
-    plan.encoded[site]
-        .take()
-        .map_or_else(|| plan.choices[site].format.encode(matrix), |encoded| Ok(Some(encoded)))
+    plan.encoded[site].take().map_or_else(|| plan.choices[site].format.encode(matrix), |encoded| Ok(Some(encoded)))
 }
 
 fn ends_with(path: &std::path::Path, suffix: &str) -> bool {

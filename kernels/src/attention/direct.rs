@@ -2,9 +2,9 @@
 //!
 //! The time goes to reading the cache, so heads that share it read it together.
 
-use super::softmax::weigh;
 use super::{Attention, Task};
 use crate::buffer::Scratch;
+use crate::rows::exponentiate;
 use crate::simd::{Job, Simd, prefetch};
 
 /// Queries that go over the keys together. With four keys or vectors, their sums fill twelve registers.
@@ -43,7 +43,7 @@ impl Attend<'_> {
         score(s, tasks, scores);
         let mut totals = [0.0; Q];
         for ((task, scores), total) in tasks.iter().zip(scores.chunks_exact_mut(width)).zip(&mut totals) {
-            *total = weigh(s, task, task.rows.start, scores, keys);
+            *total = weigh(s, task, &mut scores[..keys]);
         }
         let wide = value_depth - value_depth % (4 * S::LANES);
         for at in (0..wide).step_by(4 * S::LANES) {
@@ -96,6 +96,20 @@ fn score<S: Simd, const Q: usize>(s: S, tasks: &[Task; Q], scores: &mut [f32]) {
             scores[query * width + first..][..4].copy_from_slice(&s.sums(sums));
         }
     }
+}
+
+/// Turns a row of scores into weights, and returns their total.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, task: &Task, scores: &mut [f32]) -> f32 {
+    let mask = task.mask.map(|mask| mask.row(task.rows.start, scores.len()));
+    for at in (0..scores.len()).step_by(S::LANES) {
+        let mut score = s.read(scores, at) * s.splat(task.attention.scale);
+        if let Some(mask) = mask {
+            score = score + s.read(mask, at);
+        }
+        s.write(scores, at, score);
+    }
+    exponentiate(s, scores, 1.0)
 }
 
 /// For each query, the weighted sum of `len` of the values' columns from `at` on, in `N` vectors.

@@ -3,7 +3,9 @@
 mod direct;
 mod float;
 mod integer;
-mod softmax;
+mod mask;
+mod tiled;
+mod transpose;
 
 use crate::buffer::{Disjoint, Scratch};
 use crate::simd::{Job, Simd};
@@ -13,11 +15,11 @@ use crate::{Kernel, Team};
 use std::cell::RefCell;
 use std::ops::Range;
 
-/// Up to this many queries, packing the keys costs more than it saves.
+/// Up to this many queries, most lanes of a panel would be idle.
 const FEW_QUERIES: usize = 4;
 
 /// From this many queries and keys on, rounding them to int8 pays.
-const MANY: usize = 48;
+const MANY: usize = 33;
 
 /// A tensor whose rows are contiguous and lie `stride` values apart.
 #[derive(Clone, Copy, Debug)]
@@ -77,10 +79,10 @@ impl Attention<'_> {
                 });
             });
         }
-        // Threads that share a head each pack its keys, so heads are split only to even out the load.
+        // Threads that share a head each round its keys, so heads are split only to even out the load.
         let threads = team.threads(work);
         let splits = if threads > 1 { (8 * threads).div_ceil(self.heads.len()) } else { 1 };
-        let run = self.queries.div_ceil(splits).max(MANY).next_multiple_of(softmax::ROWS);
+        let run = self.queries.div_ceil(splits).max(MANY).next_multiple_of(kernel.panel());
         team.run(self.heads.len() * self.queries.div_ceil(run), work, &|tasks| {
             WORKSPACE.with_borrow_mut(|space| kernel.run(Worker { attention: self, run, tasks, space, out: &out }));
         });
@@ -128,14 +130,13 @@ thread_local! {
 
 #[derive(Default)]
 struct Workspace {
-    floats: float::Panels,
-    integers: integer::Panels,
+    rounded: integer::Rounded,
+    lines: tiled::Lines,
     scores: Scratch,
     sums: Scratch,
 }
 
 /// Some queries of one head.
-#[derive(Clone)]
 struct Task<'a> {
     attention: &'a Attention<'a>,
     rows: Range<usize>,
@@ -148,11 +149,6 @@ struct Task<'a> {
 }
 
 impl Task<'_> {
-    #[inline(always)]
-    fn mask(&self, row: usize) -> Option<&[f32]> {
-        self.mask.map(|mask| mask.row(row, self.attention.keys))
-    }
-
     /// Writes `sums / total` as the output of `row`.
     #[inline(always)]
     fn finish<S: Simd>(&self, s: S, row: usize, sums: &[f32], total: f32) {
@@ -161,7 +157,7 @@ impl Task<'_> {
         let start = self.out_start + row * interleaved * value_depth;
         // SAFETY: no other task has this row of this head.
         let out = unsafe { self.out.part(start..start + value_depth) };
-        if zero_nan && total.is_nan() {
+        if zero_nan && (total == 0.0 || total.is_nan()) {
             return out.fill(0.0);
         }
         for at in (0..value_depth).step_by(S::LANES) {
@@ -182,29 +178,22 @@ impl Job for Worker<'_, '_> {
     type Output = ();
 
     fn run<S: Simd>(self, s: S) {
-        let Worker { attention, run, tasks, space: Workspace { floats, integers, scores, sums }, out } = self;
+        let Worker { attention, run, tasks, space: Workspace { rounded, lines, .. }, out } = self;
         let Attention { queries, keys, .. } = *attention;
-        let per_head = queries.div_ceil(run);
-        // The keys and values that each kind of panels holds.
-        let (mut float_source, mut integer_source) = (None, None);
+        let (per_head, int8) = (queries.div_ceil(run), attention.int8 && queries.min(keys) >= MANY);
+        // The keys and values that `rounded` holds.
+        let mut source = None;
         for task in tasks {
             let (index, first) = (task / per_head, task % per_head * run);
-            let head = attention.heads[index];
-            let task = attention.task(index, first..queries.min(first + run), out);
-            let source = (head.k, head.v);
-            let rounded = attention.int8 && queries.min(keys) >= MANY;
-            if rounded && integer_source.replace(source) != Some(source) {
-                s.enter(integer::Pack { task: &task, panels: integers });
-            }
-            for first in task.rows.clone().step_by(softmax::ROWS) {
-                let task = &Task { rows: first..task.rows.end.min(first + softmax::ROWS), ..task.clone() };
-                if rounded && s.enter(integer::Attend { task, panels: integers, scores, sums }) {
-                    continue;
+            let (Head { k, v, .. }, end) = (attention.heads[index], queries.min(first + run));
+            for first in (first..end).step_by(S::PANEL) {
+                let task = &attention.task(index, first..end.min(first + S::PANEL), out);
+                if int8 && source.replace((k, v)) != Some((k, v)) {
+                    s.enter(integer::Round { task, rounded });
                 }
-                if float_source.replace(source) != Some(source) {
-                    s.enter(float::Pack { task, panels: floats });
+                if !(int8 && s.enter(tiled::Attend { task, products: rounded, lines })) {
+                    s.enter(tiled::Attend { task, products: task, lines });
                 }
-                s.enter(float::Attend { task, panels: floats, scores, sums });
             }
         }
     }

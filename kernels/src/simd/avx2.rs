@@ -69,6 +69,10 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
             let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
             _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
         }
+        fn zip(a: F, b: F) -> [F; 2] {
+            let (low, high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
+            [F(_mm256_permute2f128_ps::<0x20>(low, high)), F(_mm256_permute2f128_ps::<0x31>(low, high))]
+        }
         fn round(a: F) -> __m256i { _mm256_cvtps_epi32(a.0) }
         fn float(a: __m256i) -> F { F(_mm256_cvtepi32_ps(a)) }
         fn bits(a: F) -> __m256i { _mm256_castps_si256(a.0) }

@@ -17,6 +17,11 @@ fn with_avx512<J: Job>(s: Avx512Vnni, job: J) -> J::Output {
     job.run(s)
 }
 
+#[inline(always)]
+fn first_lanes(count: usize) -> __mmask16 {
+    (1 << (count % 16)) - 1
+}
+
 impl Simd for Avx512Vnni {
     const LANES: usize = 16;
     const ROWS: usize = 6;
@@ -47,7 +52,19 @@ impl Simd for Avx512Vnni {
         fn max(a: F, b: F) -> F { F(_mm512_max_ps(a.0, b.0)) }
         fn min(a: F, b: F) -> F { F(_mm512_min_ps(a.0, b.0)) }
         fn sum(a: F) -> f32 { _mm512_reduce_add_ps(a.0) }
+        fn sums(a: [F; 4]) -> [f32; 4] {
+            let x = _mm512_add_ps(_mm512_unpacklo_ps(a[0].0, a[1].0), _mm512_unpackhi_ps(a[0].0, a[1].0));
+            let y = _mm512_add_ps(_mm512_unpacklo_ps(a[2].0, a[3].0), _mm512_unpackhi_ps(a[2].0, a[3].0));
+            let x = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(x, y), _mm512_shuffle_ps::<0xee>(x, y));
+            let x = _mm256_add_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps::<1>(x));
+            std::mem::transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x)))
+        }
         fn largest(a: F) -> f32 { _mm512_reduce_max_ps(a.0) }
+        fn zip(a: F, b: F) -> [F; 2] {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [F(_mm512_permutex2var_ps(a.0, low, b.0)), F(_mm512_permutex2var_ps(a.0, high, b.0))]
+        }
         fn round(a: F) -> __m512i { _mm512_cvtps_epi32(a.0) }
         fn float(a: __m512i) -> F { F(_mm512_cvtepi32_ps(a)) }
         fn bits(a: F) -> __m512i { _mm512_castps_si512(a.0) }
@@ -72,6 +89,18 @@ impl Simd for Avx512Vnni {
         fn dot(acc: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(acc, unsigned, signed)
         }
+    }
+
+    #[inline(always)]
+    fn read_part(self, from: &[f32], fill: f32) -> F {
+        // SAFETY: only the slice's lanes are touched, and `self` proves the instructions.
+        F(unsafe { _mm512_mask_loadu_ps(_mm512_set1_ps(fill), first_lanes(from.len()), from.as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn write_part(self, to: &mut [f32], a: F) {
+        // SAFETY: as in `read_part`.
+        unsafe { _mm512_mask_storeu_ps(to.as_mut_ptr(), first_lanes(to.len()), a.0) }
     }
 
     #[inline(always)]

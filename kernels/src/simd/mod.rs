@@ -92,6 +92,8 @@ pub trait Simd: Copy + Send + Sync {
     fn sums(self, a: [Self::F; 4]) -> [f32; 4] {
         [self.sum(a[0]), self.sum(a[1]), self.sum(a[2]), self.sum(a[3])]
     }
+    /// The lanes of `a` and `b` in turns.
+    fn zip(self, a: Self::F, b: Self::F) -> [Self::F; 2];
     /// Rounds to nearest, ties to even.
     fn round(self, a: Self::F) -> Self::I;
     fn float(self, a: Self::I) -> Self::F;
@@ -222,9 +224,14 @@ pub trait Simd: Copy + Send + Sync {
             // SAFETY: `whole` is a vector long.
             unsafe { self.load(whole.as_ptr()) }
         } else {
-            // SAFETY: the array is at least a vector long.
-            unsafe { self.load(padded(from, at, fill).as_ptr()) }
+            self.read_part(from.get(at..).unwrap_or_default(), fill)
         }
+    }
+    /// Reads less than a vector, with `fill` after it.
+    #[inline(always)]
+    fn read_part(self, from: &[f32], fill: f32) -> Self::F {
+        // SAFETY: the array is at least a vector long.
+        unsafe { self.load(padded(from, fill).as_ptr()) }
     }
     /// Writes as much of `a` as fits in `to` from `at` on.
     #[inline(always)]
@@ -233,11 +240,16 @@ pub trait Simd: Copy + Send + Sync {
             // SAFETY: `whole` is a vector long.
             unsafe { self.store(whole.as_mut_ptr(), a) }
         } else {
-            let mut lanes = [0.0; MAX_LANES];
-            // SAFETY: the array is at least a vector long.
-            unsafe { self.store(lanes.as_mut_ptr(), a) };
-            write_tail(to, at, &lanes);
+            self.write_part(to.get_mut(at..).unwrap_or_default(), a);
         }
+    }
+    /// Writes less than a vector.
+    #[inline(always)]
+    fn write_part(self, to: &mut [f32], a: Self::F) {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: the array is at least a vector long.
+        unsafe { self.store(lanes.as_mut_ptr(), a) };
+        write_tail(to, &lanes);
     }
     /// The bits of `|a|`. They order as the magnitudes do, with NaN above infinity.
     #[inline(always)]
@@ -247,17 +259,15 @@ pub trait Simd: Copy + Send + Sync {
 }
 
 #[cold]
-fn padded(from: &[f32], at: usize, fill: f32) -> [f32; MAX_LANES] {
+fn padded(from: &[f32], fill: f32) -> [f32; MAX_LANES] {
     let mut lanes = [fill; MAX_LANES];
-    let tail = from.get(at..).unwrap_or_default();
-    lanes[..tail.len()].copy_from_slice(tail);
+    lanes[..from.len()].copy_from_slice(from);
     lanes
 }
 
 #[cold]
-fn write_tail(to: &mut [f32], at: usize, lanes: &[f32]) {
-    let tail = to.get_mut(at..).unwrap_or_default();
-    tail.copy_from_slice(&lanes[..tail.len()]);
+fn write_tail(to: &mut [f32], lanes: &[f32]) {
+    to.copy_from_slice(&lanes[..to.len()]);
 }
 
 /// Asks for the cache line at `at`, which may be any address.

@@ -56,6 +56,7 @@ impl<const DOT: bool, const MMLA: bool> Simd for Neon<DOT, MMLA> {
         fn min(a: F, b: F) -> F { F(vbslq_f32(vcltq_f32(a.0, b.0), a.0, b.0)) }
         fn sum(a: F) -> f32 { vaddvq_f32(a.0) }
         fn largest(a: F) -> f32 { vmaxvq_f32(a.0) }
+        fn zip(a: F, b: F) -> [F; 2] { [F(vzip1q_f32(a.0, b.0)), F(vzip2q_f32(a.0, b.0))] }
         fn round(a: F) -> I { vcvtnq_s32_f32(a.0) }
         fn float(a: I) -> F { F(vcvtq_f32_s32(a)) }
         fn bits(a: F) -> I { vreinterpretq_s32_f32(a.0) }

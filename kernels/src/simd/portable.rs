@@ -68,6 +68,7 @@ impl Simd for Portable {
         fn min(a: F, b: F) -> F { F(from_fn(|i| if a.0[i] < b.0[i] { a.0[i] } else { b.0[i] })) }
         fn sum(a: F) -> f32 { a.0.iter().sum() }
         fn largest(a: F) -> f32 { a.0.into_iter().fold(f32::NEG_INFINITY, f32::max) }
+        fn zip(a: F, b: F) -> [F; 2] { from_fn(|half| F(from_fn(|i| [a, b][i % 2].0[(half * LANES + i) / 2]))) }
         fn round(a: F) -> I {
             // Adding 1.5 * 2^23 leaves the rounded integer in the low bits, with no library call.
             const SHIFT: f32 = 12_582_912.0;

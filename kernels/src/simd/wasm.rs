@@ -64,6 +64,9 @@ impl Simd for Wasm {
         fn min(a: F, b: F) -> F { F(f32x4_pmin(b.0, a.0)) }
         fn sum(a: F) -> f32 { f32x4_extract_lane::<0>(across!(f32x4_add, a.0)) }
         fn largest(a: F) -> f32 { f32x4_extract_lane::<0>(across!(f32x4_pmax, a.0)) }
+        fn zip(a: F, b: F) -> [F; 2] {
+            [F(i32x4_shuffle::<0, 4, 1, 5>(a.0, b.0)), F(i32x4_shuffle::<2, 6, 3, 7>(a.0, b.0))]
+        }
         fn round(a: F) -> v128 {
             // Adding 1.5 * 2^23 rounds. The conversion would take several instructions to saturate.
             let shift = f32x4_splat(12_582_912.0);

@@ -1,7 +1,7 @@
 //! `If`, `Loop` and `Scan`. A body takes what it reads of the outer graph as further inputs.
 
-use super::wiring::axis;
 use super::walk::{Importer, Scope};
+use super::wiring::axis;
 use crate::onnx::order::captured;
 use crate::onnx::proto::{Graph, Node};
 use crate::ops::{Body, If, Loop};

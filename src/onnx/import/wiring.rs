@@ -94,4 +94,3 @@ pub fn axis(axis: i64, rank: usize) -> TractResult<usize> {
     ensure!((-(rank as i64)..rank as i64).contains(&axis), "axis {axis} is out of range for {rank} dimensions");
     Ok(axis.rem_euclid(rank as i64) as usize)
 }
-

@@ -1,0 +1,57 @@
+//! Turning rows into lanes, and back.
+
+use crate::buffer::Scratch;
+use crate::simd::{Job, MAX_LANES, Simd};
+use crate::tile::Strided;
+
+/// Fills `to` with a row of `stride` values, a whole number of vectors, for each column of `from`. The
+/// last row of `from` stands in for those past it, and columns of zeros pad it to a multiple of 8.
+#[inline(always)]
+pub fn transpose<S: Simd>(s: S, from: Strided<f32>, [rows, cols]: [usize; 2], stride: usize, to: &mut Scratch) {
+    let to = to.take(cols.next_multiple_of(S::LANES.max(8)) * stride);
+    s.enter(Transpose { from, rows, cols, stride, to });
+}
+
+struct Transpose<'a> {
+    from: Strided<'a, f32>,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    to: &'a mut [f32],
+}
+
+impl Job for Transpose<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Transpose { from, rows, cols, stride, to } = self;
+        assert!(rows > 0 && stride.is_multiple_of(S::LANES));
+        let values = from.row(0, (rows - 1) * from.stride + cols);
+        for first in (0..stride).step_by(S::LANES) {
+            for (index, to) in to.chunks_exact_mut(S::LANES * stride).enumerate() {
+                let (col, mut square) = (index * S::LANES, [s.splat(0.0); MAX_LANES]);
+                if first + S::LANES <= rows && col + S::LANES <= cols {
+                    for (lane, vector) in square.iter_mut().enumerate().take(S::LANES) {
+                        // SAFETY: the square lies within the rows and columns that `values` covers.
+                        *vector = unsafe { s.load(values.as_ptr().add((first + lane) * from.stride + col)) };
+                    }
+                } else {
+                    for (lane, vector) in square.iter_mut().enumerate().take(S::LANES) {
+                        *vector = s.read(from.row((first + lane).min(rows - 1), cols), col);
+                    }
+                }
+                for _ in 0..S::LANES.ilog2() {
+                    let before = square;
+                    for pair in 0..S::LANES / 2 {
+                        [square[2 * pair], square[2 * pair + 1]] = s.zip(before[pair], before[pair + S::LANES / 2]);
+                    }
+                }
+                for (lane, &vector) in square.iter().enumerate().take(S::LANES) {
+                    // SAFETY: the chunk has a row for each lane, and rows are whole vectors.
+                    unsafe { s.store(to.as_mut_ptr().add(lane * stride + first), vector) };
+                }
+            }
+        }
+    }
+}
