@@ -59,16 +59,18 @@ impl<'a, T> Disjoint<'a, T> {
         Disjoint { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
-    pub fn as_ptr(&self) -> *const T {
-        self.start
+    /// The start of `range`, which lies within the slice.
+    #[inline(always)]
+    pub fn start_of(&self, range: Range<usize>) -> *mut T {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.start.wrapping_add(range.start)
     }
 
     /// # Safety
     /// No other live part may overlap `range`.
     #[inline(always)]
     pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
-        assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: the range is in bounds, and the caller holds it alone.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(range.clone()), range.len()) }
     }
 }

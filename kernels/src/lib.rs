@@ -10,6 +10,7 @@
 
 pub mod attention;
 mod buffer;
+mod filter;
 mod kernel;
 pub mod limits;
 mod math;
@@ -24,6 +25,7 @@ mod team;
 mod tile;
 mod window;
 
+pub use filter::Filter;
 pub use kernel::Kernel;
 pub use math::Activation;
 pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, HALF_BLOCK, Precision, QuantizedMatrix, Scales};

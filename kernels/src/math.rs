@@ -1,6 +1,6 @@
 //! Functions of one vector.
 
-use crate::simd::Simd;
+use crate::simd::{ROUNDER, Simd};
 use std::f32::consts::LOG2_E;
 
 /// A function applied to each output of a product.
@@ -20,18 +20,27 @@ pub enum Activation {
 impl Activation {
     /// NaN stays NaN.
     #[inline(always)]
-    pub(crate) fn apply<S: Simd>(self, s: S, x: S::F) -> S::F {
+    pub(crate) fn apply<S: Simd>(self, s: S, vectors: &mut [S::F]) {
+        macro_rules! each {
+            ($x:ident => $y:expr) => {
+                for vector in vectors {
+                    let $x = *vector;
+                    *vector = $y;
+                }
+            };
+        }
+        const FACTOR: f32 = 2.0 * 0.797_884_6;
         match self {
-            Activation::Identity => x,
-            Activation::Clamp(low, high) => clamp(s, x, low, high),
-            Activation::Gelu => gelu(s, x),
+            Activation::Identity => {}
+            Activation::Clamp(low, high) => each!(x => clamp(s, x, low, high)),
+            Activation::Gelu => each!(x => gelu(s, x)),
             Activation::GeluTanh => {
-                const FACTOR: f32 = 2.0 * 0.797_884_6;
-                let slope = s.mul_add(x * x, s.splat(FACTOR * 0.044715), s.splat(FACTOR));
-                times_sigmoid(s, x, x * slope)
+                each!(x => times_sigmoid(s, x, x * s.mul_add(x * x, s.splat(FACTOR * 0.044715), s.splat(FACTOR))))
             }
-            Activation::Silu => times_sigmoid(s, x, x),
-            Activation::HardSwish => x * clamp(s, s.mul_add(x, s.splat(1.0 / 6.0), s.splat(0.5)), 0.0, 1.0),
+            Activation::Silu => each!(x => times_sigmoid(s, x, x)),
+            Activation::HardSwish => {
+                each!(x => x * clamp(s, s.mul_add(x, s.splat(1.0 / 6.0), s.splat(0.5)), 0.0, 1.0))
+            }
         }
     }
 }
@@ -58,8 +67,8 @@ pub const ROUGH: [f32; 3] = [1.000_443, 0.703_448, 0.238_429];
 /// `2^x` for `x` in [-127, 127]. The lower end gives exactly zero.
 #[inline(always)]
 fn exp2<S: Simd, const N: usize>(s: S, x: S::F, fit: [f32; N]) -> S::F {
-    // Adding 1.5 * 2^23 rounds, and leaves the biased exponent in the low bits.
-    let shift = s.splat(12_582_912.0 + 127.0);
+    // This leaves the biased exponent in the low bits.
+    let shift = s.splat(ROUNDER + 127.0);
     let shifted = x + shift;
     polynomial(s, x - (shifted - shift), fit) * s.reinterpret(s.shift_left(s.bits(shifted), 23))
 }
@@ -81,11 +90,100 @@ fn times_sigmoid<S: Simd>(s: S, x: S::F, argument: S::F) -> S::F {
     x / (s.splat(1.0) + exp2(s, clamp(s, argument * s.splat(-LOG2_E), -100.0, 100.0), PRECISE))
 }
 
-/// `max(x, 0) - |x| Φ(-|x|)`, with `log2 Φ` fitted to an absolute error of 6e-7 in the result.
+/// `max(x, 0) - |x| Φ(-|x|)`.
+///
+/// Where a table fits a vector, `Φ` is sixteen cubic pieces, with an absolute error of 3e-6 in the result.
+/// Elsewhere `log2 Φ` is one fit, which takes twice the arithmetic and gives 6e-7.
 #[inline(always)]
 fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
     const LOG_TAIL: [f32; 6] =
         [-1.000_005_1, -1.150_982_3, -0.459_620_2, -0.052_131_504, 0.007_194_301, -0.000_487_614_5];
-    let distance = s.min(s.splat(7.0), s.reinterpret(s.magnitude(x)));
-    s.max(s.splat(0.0), x) - distance * exp2(s, polynomial(s, distance, LOG_TAIL), PRECISE)
+    const PIECES_PER_UNIT: f32 = 2.9;
+    /// By power, and then by piece.
+    const PIECES: [[f32; 16]; 4] = [
+        [
+            5.0e-1,
+            5.001384e-1,
+            5.0436515e-1,
+            5.2369225e-1,
+            5.583052e-1,
+            5.8037454e-1,
+            5.5145615e-1,
+            4.5883617e-1,
+            3.2792407e-1,
+            2.001959e-1,
+            1.0447146e-1,
+            4.674203e-2,
+            1.7995218e-2,
+            5.9824865e-3,
+            1.722949e-3,
+            0.0,
+        ],
+        [
+            -3.989469e-1,
+            -4.0069765e-1,
+            -4.2399347e-1,
+            -4.9070412e-1,
+            -5.7745314e-1,
+            -6.215741e-1,
+            -5.77071e-1,
+            -4.5358163e-1,
+            -3.0152732e-1,
+            -1.7031418e-1,
+            -8.2209274e-2,
+            -3.4093563e-2,
+            -1.2204482e-2,
+            -3.7857203e-3,
+            -1.020847e-3,
+            0.0,
+        ],
+        [
+            1.1910087e-4,
+            7.522298e-3,
+            5.0981626e-2,
+            1.2823664e-1,
+            2.0095026e-1,
+            2.3038392e-1,
+            2.0754404e-1,
+            1.5260983e-1,
+            9.369637e-2,
+            4.873987e-2,
+            2.1697208e-2,
+            8.324798e-3,
+            2.7674304e-3,
+            8.002878e-4,
+            2.0194317e-4,
+            0.0,
+        ],
+        [
+            6.566062e-2,
+            5.4935817e-2,
+            2.7450094e-2,
+            -2.5679937e-3,
+            -2.2950357e-2,
+            -2.9501839e-2,
+            -2.5592515e-2,
+            -1.7438943e-2,
+            -9.824723e-3,
+            -4.6874825e-3,
+            -1.919469e-3,
+            -6.8020646e-4,
+            -2.097576e-4,
+            -5.650679e-5,
+            -1.33360645e-5,
+            0.0,
+        ],
+    ];
+    let (magnitude, rectified) = (s.reinterpret(s.magnitude(x)), s.max(s.splat(0.0), x));
+    if S::LANES < 16 {
+        let distance = s.min(s.splat(7.0), magnitude);
+        return rectified - distance * exp2(s, polynomial(s, distance, LOG_TAIL), PRECISE);
+    }
+    let distance = s.min(s.splat(15.0 / PIECES_PER_UNIT), magnitude);
+    let piece = s.bits(s.mul_add(distance, s.splat(PIECES_PER_UNIT), s.splat(ROUNDER)));
+    let mut tail = s.look_up(&PIECES[3], piece);
+    for coefficients in PIECES[..3].iter().rev() {
+        tail = s.mul_add(tail, distance, s.look_up(coefficients, piece));
+    }
+    rectified - distance * tail
 }

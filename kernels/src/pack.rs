@@ -10,8 +10,9 @@
 //! codes    lines of P x [u8; 4]
 //! ```
 //!
-//! A step covers 16 or 32 weights, or 128 if folded. An 8-bit line holds 4 consecutive weights of each
-//! row. A 4-bit line holds 8: the first 4 in the low nibbles, the next 4 in the high ones.
+//! A step covers 16 or 32 weights, or 128 if folded; the last then has only the blocks that the rows need.
+//! An 8-bit line holds 4 consecutive weights of each row.
+//! A 4-bit line holds 8: the first 4 in the low nibbles, the next 4 in the high ones.
 //! A float panel is one line of `P x f32` for each column.
 
 use crate::storage::Storage;
@@ -55,6 +56,16 @@ impl Layout {
     pub fn step_bytes(self) -> usize {
         self.header() + self.bits.bytes(self.span)
     }
+
+    /// Bytes of codes for each lane in a panel.
+    fn code_bytes(self, cols: usize) -> usize {
+        self.bits.bytes(cols.next_multiple_of(self.span.min(BLOCK)))
+    }
+
+    /// Bytes for each lane in a panel.
+    fn lane_bytes(self, cols: usize) -> usize {
+        cols.div_ceil(self.span) * self.header() + self.code_bytes(cols)
+    }
 }
 
 impl Packed {
@@ -77,14 +88,15 @@ impl Packed {
 
         let (lanes, steps) = (kernel.panel(), matrix.cols.div_ceil(layout.span));
         let (panels, step_bytes) = (rows.len().div_ceil(lanes), lanes * layout.step_bytes());
-        let mut storage = Storage::zeroed(panels * steps * step_bytes);
+        let panel_bytes = lanes * layout.lane_bytes(matrix.cols);
+        let mut storage = Storage::zeroed(panels * panel_bytes);
         let mut zero_terms = matrix.zero_points.as_ref().map(|_| vec![0.0; panels * steps * lanes]);
         let blocks: Vec<usize> = (0..steps).map(|step| step * span / matrix.block).collect();
         let (per_row, header_bytes, mut quads) = (matrix.blocks_per_row(), lanes * layout.header(), Vec::new());
-        for (panel, records) in storage.bytes_mut().chunks_exact_mut(steps * step_bytes).enumerate() {
+        for (panel, records) in storage.bytes_mut().chunks_exact_mut(panel_bytes).enumerate() {
             for (lane, row) in (rows.start + panel * lanes..rows.end).take(lanes).enumerate() {
                 let (index, blocks) = (panel * lanes + lane, blocks.iter().map(|block| row * per_row + block));
-                let headers = records.chunks_exact_mut(step_bytes);
+                let headers = records.chunks_mut(step_bytes);
                 match (&folds, &matrix.scales) {
                     (Some(folds), _) => {
                         for (header, &(scale, factors)) in headers.zip(&folds[index * steps..]) {
@@ -101,8 +113,10 @@ impl Packed {
                         .zip(blocks.clone())
                         .for_each(|(header, block)| header.as_chunks_mut().0[lane] = scales[block].to_le_bytes()),
                 }
-                let (codes, words) =
-                    (matrix.row_codes(row).as_chunks().0, &mut records.as_chunks_mut().0[header_bytes / 4 + lane..]);
+                let (codes, words) = (
+                    matrix.row_codes(row)[..layout.code_bytes(matrix.cols)].as_chunks().0,
+                    &mut records.as_chunks_mut().0[header_bytes / 4 + lane..],
+                );
                 quads.clear();
                 match matrix.bits {
                     Bits::Four => quads.extend(codes.iter().map(|&quad| split_nibbles(quad))),
@@ -165,7 +179,7 @@ impl Packed {
     }
 
     pub(crate) fn panel(&self, index: usize) -> &[u8] {
-        let lane_bytes = self.layout.map_or(4 * self.cols, |l| self.cols.div_ceil(l.span) * l.step_bytes());
+        let lane_bytes = self.layout.map_or(4 * self.cols, |layout| layout.lane_bytes(self.cols));
         let len = lane_bytes * self.kernel.panel();
         &self.storage.bytes()[index * len..][..len]
     }

@@ -1,9 +1,8 @@
-//! Operations on whole rows or pixels: norms, rotary embedding, softmax, pooling and depthwise convolution.
+//! Operations on whole rows: norms, rotary embedding, joins and softmax.
 
 use crate::math::decay;
 use crate::simd::{Job, Simd};
-use crate::{Activation, Kernel, Team, Window};
-use std::cell::RefCell;
+use crate::{Kernel, Team};
 
 /// LayerNorm, or RMSNorm if not `centred`, over rows as long as `scale`.
 #[derive(Clone, Copy, Debug)]
@@ -155,91 +154,5 @@ impl Job for Divergence<'_> {
             }
         }
         totals[2] / totals[0] + (totals[1] / totals[0]).ln()
-    }
-}
-
-/// What a window makes of the values of one channel.
-#[derive(Clone, Copy, Debug)]
-pub enum Filter<'a> {
-    Max,
-    /// `weights` is `[tap][channel]`.
-    Depthwise {
-        weights: &'a [f32],
-        bias: &'a [f32],
-        activation: Activation,
-    },
-}
-
-impl Filter<'_> {
-    /// Slides `window` over the channels-last pixels of `x`.
-    pub fn run(&self, kernel: Kernel, team: &Team, window: &Window, channels: usize, x: &[f32], out: &mut [f32]) {
-        thread_local! {
-            static SOURCES: RefCell<Vec<Option<usize>>> = RefCell::default();
-        }
-        team.rows(out, channels, 8 * window.taps(), &|first, out| {
-            SOURCES.with_borrow_mut(|sources| {
-                kernel.run(FilterPixels { filter: *self, window, channels, x, first, sources, out });
-            });
-        });
-    }
-}
-
-struct FilterPixels<'a> {
-    filter: Filter<'a>,
-    window: &'a Window,
-    channels: usize,
-    x: &'a [f32],
-    first: usize,
-    sources: &'a mut Vec<Option<usize>>,
-    out: &'a mut [f32],
-}
-
-impl Job for FilterPixels<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(mut self, s: S) {
-        let (channels, out) = (self.channels, std::mem::take(&mut self.out));
-        for (pixel, out) in (self.first..).zip(out.chunks_exact_mut(channels)) {
-            self.window.sources(pixel, self.sources);
-            let wide = channels - channels % (4 * S::LANES);
-            for at in (0..wide).step_by(4 * S::LANES) {
-                self.vectors::<S, 4>(s, at, 4 * S::LANES, out);
-            }
-            for at in (wide..channels).step_by(S::LANES) {
-                self.vectors::<S, 1>(s, at, S::LANES.min(channels - at), out);
-            }
-        }
-    }
-}
-
-impl FilterPixels<'_> {
-    /// `len` channels from `at` on, in `N` vectors.
-    #[inline(always)]
-    fn vectors<S: Simd, const N: usize>(&self, s: S, at: usize, len: usize, out: &mut [f32]) {
-        let mut ys = [s.splat(if let Filter::Max = self.filter { f32::NEG_INFINITY } else { 0.0 }); N];
-        for (tap, source) in self.sources.iter().enumerate() {
-            let Some(source) = source else { continue };
-            let x = &self.x[source * self.channels + at..][..len];
-            if let Filter::Depthwise { weights, .. } = self.filter {
-                let weights = &weights[tap * self.channels + at..][..len];
-                for (index, y) in ys.iter_mut().enumerate() {
-                    *y = s.mul_add(s.read(x, index * S::LANES), s.read(weights, index * S::LANES), *y);
-                }
-            } else {
-                for (index, y) in ys.iter_mut().enumerate() {
-                    // `max` keeps a NaN only as its second operand, so it is asked both ways.
-                    let x = s.read(x, index * S::LANES);
-                    let (a, b) = (s.bits(s.max(*y, x)), s.bits(s.max(x, *y)));
-                    *y = s.reinterpret(s.xor(s.xor(a, b), s.and(a, b)));
-                }
-            }
-        }
-        for (index, mut y) in ys.into_iter().enumerate() {
-            if let Filter::Depthwise { bias, activation, .. } = self.filter {
-                y = activation.apply(s, y + s.read(bias, at + index * S::LANES));
-            }
-            s.write(out, at + index * S::LANES, y);
-        }
     }
 }

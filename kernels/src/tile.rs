@@ -46,7 +46,6 @@ pub struct FloatProduct<'a> {
     pub rows: usize,
     pub panel: &'a [f32],
     pub out: &'a mut [f32],
-    pub out_stride: usize,
     /// Whether to add to what `out` holds.
     pub add: bool,
 }
@@ -67,7 +66,7 @@ impl FloatProduct<'_> {
     fn tile<S: Simd, const R: usize>(&mut self, s: S, first: usize) {
         let depth = self.panel.len() / S::PANEL;
         let x = self.x.skip(first, 0).row(0, (R - 1) * self.x.stride + depth).as_ptr();
-        let out = self.out[first * self.out_stride..][..(R - 1) * self.out_stride + S::PANEL].as_mut_ptr();
+        let out = self.out[first * S::PANEL..][..R * S::PANEL].as_mut_ptr();
         let mut sums = [[s.splat(0.0); 2]; R];
         // SAFETY: the slices above cover `R` rows of `x` and `out`, and `depth` comes from the panel.
         unsafe {
@@ -81,7 +80,7 @@ impl FloatProduct<'_> {
             }
             for (row, sums) in sums.iter().enumerate() {
                 for (half, &sum) in sums.iter().enumerate() {
-                    let at = out.add(row * self.out_stride + half * S::LANES);
+                    let at = out.add(row * S::PANEL + half * S::LANES);
                     s.store(at, if self.add { sum + s.load(at) } else { sum });
                 }
             }

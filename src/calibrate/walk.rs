@@ -26,6 +26,8 @@ pub struct Target<'a> {
     pub plain: &'a Encoded,
     /// The site's share of the damage that the finished model is expected to have, if that is known.
     pub damage_share: Option<f64>,
+    /// Its share of the model's multiply-adds.
+    pub work_share: f64,
     /// A site with several users takes no bias or drift correction from one of them.
     pub shared: bool,
 }
@@ -266,17 +268,19 @@ fn gather<'a>(
 
 /// A site keeps float activations if rounding them would cause this share of the model's damage.
 const FLOAT_SHARE: f64 = 0.05;
-/// It takes one scale for 128 if that adds less than this part to the damage of its weights.
-const COARSE_COST: f64 = 0.02;
+/// It takes one scale for 128, which saves a sixth of its time, if the part that this adds to the model's damage is
+/// under this many times its part of the work.
+const COARSE_COST: f64 = 0.5;
 
-/// As coarse as adds little to the error that the site's weights already cause. Float is for a site
-/// whose rounded activations alone would be a good part of the model's error.
+/// As coarse as is worth its error. Float is for a site whose rounded activations alone would be a good part of the
+/// model's.
 fn choose_activations(noise: &Noise, target: &Target, foldable: bool) -> Precision {
     // Calibration takes out over half of the weights' noise, and none of the activations'.
-    let weights = 0.4 * noise.weights;
-    if target.damage_share.is_some_and(|share| share * noise.per_32 / weights > FLOAT_SHARE) {
+    let damage = |rounding: f64, share: f64| share * rounding / (0.4 * noise.weights);
+    let coarse = damage(noise.per_128 - noise.per_32, target.damage_share.unwrap_or(target.work_share));
+    if target.damage_share.is_some_and(|share| damage(noise.per_32, share) > FLOAT_SHARE) {
         Precision::Float
-    } else if foldable && noise.per_128 - noise.per_32 < COARSE_COST * weights {
+    } else if foldable && coarse < COARSE_COST * target.work_share {
         Precision::Per128
     } else {
         Precision::Per32

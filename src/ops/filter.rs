@@ -3,7 +3,7 @@
 use super::{floats, floats_mut, op, output, pixels, window, with_team};
 use tract_core::internal::*;
 use tract_core::ops::cnn::PoolSpec;
-use tract_quant_kernels::{Activation, Kernel, rows};
+use tract_quant_kernels::{self as kernels, Activation, Kernel};
 
 /// A window that keeps channels apart. Without `depthwise`, it takes the maximum.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,9 +37,9 @@ impl EvalOp for Filter {
         let (mut out, window) = (output(&self.shape(shape)?)?, window(&self.geometry, shape)?);
         let filter = match &self.depthwise {
             Some(Depthwise { weights, bias, activation }) => {
-                rows::Filter::Depthwise { weights, bias, activation: *activation }
+                kernels::Filter::Depthwise { weights, bias, activation: *activation }
             }
-            None => rows::Filter::Max,
+            None => kernels::Filter::Max,
         };
         with_team(|team| filter.run(self.kernel, team, &window, shape[shape.len() - 1], x, floats_mut(&mut out)));
         Ok(tvec!(out.into()))

@@ -224,11 +224,13 @@ impl<'a> Refiner<'a> {
 
     /// Calibrates, and keeps the result if it beats scale search wherever it is checked.
     fn attempt(&self, choices: &[Choice], ladder: Option<&Ladder>) -> TractResult<Attempt> {
+        let work_shares = self.rig.work_shares(&self.fit[0], choices.len());
         let target = |(site, choice): (usize, &Choice)| {
             let damage_share = ladder.map(|ladder| ladder.damage(site, choice.format) / ladder.total(choices));
             Some(Target {
                 plain: self.plain.get(site, choice.format)?,
                 damage_share,
+                work_share: work_shares[site],
                 shared: self.subject.sites[site].users.len() > 1,
             })
         };

@@ -1,9 +1,12 @@
-//! Rows of activations in the form that a product reads: rounded to int8, or gathered as floats.
+//! Rounding rows of activations to int8.
+//!
+//! A row is a record for each step: its codes, and then the [`TRAILER`].
 
 use super::Input;
 use crate::buffer::Scratch;
-use crate::simd::{Job, Simd};
+use crate::simd::{Job, MAX_LANES, Simd};
 use crate::tile::Strided;
+use crate::window::Lines;
 use crate::{BLOCK, GROUP, HALF_BLOCK};
 use std::ops::Range;
 
@@ -22,68 +25,23 @@ pub const TRAILER: usize = 12;
 /// Steps smaller than this round towards zero: their reciprocal would overflow.
 const NEGLIGIBLE: f32 = 1e-35;
 
-/// Int8 rows, in tiles that a kernel reads front to back.
-///
-/// ```text
-/// [tile][step][row of the tile]  span codes, then the trailer
-/// ```
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Tiling {
-    pub span: usize,
-    pub steps: usize,
-    pub tile_rows: usize,
-}
+/// Values that go through each stage together: few enough to stay in the first cache.
+const BATCH: usize = 2048;
 
-impl Tiling {
-    #[inline(always)]
-    pub fn record(self) -> usize {
-        self.span + TRAILER
-    }
-
-    pub fn bytes(self, rows: usize) -> usize {
-        rows.next_multiple_of(self.tile_rows) * self.steps * self.record()
-    }
-
-    #[inline(always)]
-    pub fn offset(self, row: usize, step: usize) -> usize {
-        ((row / self.tile_rows * self.steps + step) * self.tile_rows + row % self.tile_rows) * self.record()
-    }
-}
-
-/// The largest magnitude of a step. A NaN becomes the scale, and so reaches every output of the row.
-#[inline(always)]
-fn largest<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN]) -> f32 {
-    let mut largest = s.magnitude(s.read(values, 0));
-    for at in (S::LANES..SPAN).step_by(S::LANES) {
-        largest = s.imax(largest, s.magnitude(s.read(values, at)));
-    }
-    f32::from_bits(s.ilargest(largest) as u32)
-}
-
-#[inline(always)]
-fn round_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], scale: f32, inverse: f32, out: &mut [u8]) {
-    let (out, mut sum) = (&mut out[..SPAN + TRAILER], s.isplat(0));
-    for first in (0..SPAN).step_by(S::BYTES) {
-        let mut codes = [s.isplat(0); 4];
-        for (index, code) in codes.iter_mut().enumerate().take(SPAN / S::LANES) {
-            *code = s.round(s.read(values, first + index * S::LANES) * s.splat(inverse));
-            sum = s.iadd(sum, *code);
-        }
-        let (mut bytes, len) = ([0u8; 64], S::BYTES.min(SPAN));
-        // SAFETY: no vector is longer than the array.
-        unsafe { s.istore(bytes.as_mut_ptr(), s.narrow(codes)) };
-        out[first..first + len].copy_from_slice(&bytes[..len]);
-    }
-    let sum = s.isum(sum) as f32 * scale;
-    let trailer = [scale.to_ne_bytes(), (-8.0 * sum).to_ne_bytes(), (-128.0 * sum).to_ne_bytes()];
-    out[SPAN..].copy_from_slice(trailer.as_flattened());
+/// Scratch for rounding, and for reading rows through a window.
+#[derive(Default)]
+pub struct Gather {
+    pub lines: Lines,
+    rows: Scratch,
+    vectors: Scratch,
+    numbers: Scratch,
 }
 
 /// Rounds rows of the product's input, each gathered through the window first.
 pub struct Quantize<'a> {
     pub input: &'a Input<'a>,
     pub rows: Range<usize>,
-    pub tiling: Tiling,
+    pub span: usize,
     pub gather: &'a mut Gather,
     pub out: &'a mut [u8],
 }
@@ -93,117 +51,116 @@ impl Job for Quantize<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        match self.tiling.span {
-            BLOCK => self.batches::<S, BLOCK>(s),
-            HALF_BLOCK => self.batches::<S, HALF_BLOCK>(s),
-            _ => self.batches::<S, GROUP>(s),
+        match self.span {
+            BLOCK => self.batches::<S, BLOCK, { BLOCK + TRAILER }>(s),
+            HALF_BLOCK => self.batches::<S, HALF_BLOCK, { HALF_BLOCK + TRAILER }>(s),
+            _ => self.batches::<S, GROUP, { GROUP + TRAILER }>(s),
         }
     }
 }
 
 impl Quantize<'_> {
-    /// Each stage is done for a batch of rows before the next begins. Step by step, the processor
-    /// would wait on each maximum and division in turn, which takes twice as long.
+    /// Each stage is done for a batch of rows before the next begins, so that a vector's worth of steps
+    /// share the work across lanes, and none waits on its own maximum and division.
     #[inline(always)]
-    fn batches<S: Simd, const SPAN: usize>(self, s: S) {
-        let Quantize { input, rows, tiling, gather, out } = self;
-        let (width, steps) = (tiling.steps * SPAN, tiling.steps);
-        let batch = (2048 / width).max(1);
-        let (scales, inverses) = gather
-            .scales
-            .take(2 * (batch * steps).next_multiple_of(S::LANES))
-            .split_at_mut((batch * steps).next_multiple_of(S::LANES));
+    fn batches<S: Simd, const SPAN: usize, const RECORD: usize>(self, s: S) {
+        let Quantize { input, rows, gather, out, .. } = self;
+        let (width, steps) = (input.cols().next_multiple_of(SPAN), input.cols().div_ceil(SPAN));
+        let batch = (BATCH / width).clamp(1, rows.len().max(1));
+        let room = (batch * steps).next_multiple_of(S::LANES);
+        let vectors = gather.vectors.lines::<S, 1>(s, room).as_flattened_mut();
+        let (scales, numbers) = gather.numbers.take(2 * room).split_at_mut(room);
         if input.cols() < width {
             // The padding of each row stays zero from batch to batch.
             gather.rows.take(batch * width).fill(0.0f32);
         }
-        for first in rows.clone().step_by(batch) {
+        for (first, records) in
+            rows.clone().step_by(batch).zip(out.as_chunks_mut::<RECORD>().0.chunks_mut(batch * steps))
+        {
             let count = batch.min(rows.end - first);
             let x = if let Some(x) = input.in_place(first)
                 && input.cols() == width
             {
                 x
             } else {
-                let values = gather.rows.take(count * width);
-                for (row, out) in (first..).zip(values.chunks_exact_mut(width)) {
-                    input.fetch(s, row, &mut gather.sources, out);
-                }
-                Strided { values, stride: width }
+                let out = gather.rows.take(count * width);
+                s.enter(input.fetch(first, &mut gather.lines, out, width));
+                Strided { values: out, stride: width }
             };
-            for (row, scales) in scales.chunks_exact_mut(steps).take(count).enumerate() {
-                for (values, scale) in x.row(row, width).as_chunks::<SPAN>().0.iter().zip(scales) {
-                    *scale = largest(s, values);
+            // Rows that touch are one long row.
+            let (count, steps) = if x.stride == width { (1, count * steps) } else { (count, steps) };
+            let vectors = &mut vectors[..(count * steps).next_multiple_of(S::LANES)];
+            for row in 0..count {
+                for (values, peaks) in x.row(row, steps * SPAN).as_chunks().0.iter().zip(&mut vectors[row * steps..]) {
+                    *peaks = magnitudes::<S, SPAN>(s, values);
                 }
             }
-            for at in (0..count * steps).step_by(S::LANES) {
-                let largest = s.read(scales, at);
-                s.write(inverses, at, s.splat(127.0) / s.max(s.splat(NEGLIGIBLE), largest));
-                s.write(scales, at, largest * s.splat(1.0 / 127.0));
+            for (index, vectors) in vectors.chunks_exact(S::LANES).enumerate() {
+                // A NaN becomes the scale, and so reaches every output of the row.
+                let largest = across::<S, true>(s, vectors);
+                s.write(numbers, index * S::LANES, s.splat(127.0) / s.max(s.splat(NEGLIGIBLE), largest));
+                s.write(scales, index * S::LANES, largest * s.splat(1.0 / 127.0));
             }
             for row in 0..count {
-                let (out, factors) = (
-                    &mut out[tiling.offset(first - rows.start + row, 0)..],
-                    scales[row * steps..].iter().zip(&inverses[row * steps..]),
-                );
-                for (step, (values, (&scale, &inverse))) in
-                    x.row(row, width).as_chunks::<SPAN>().0.iter().zip(factors).enumerate()
+                let (values, at) = (x.row(row, steps * SPAN).as_chunks().0.iter(), row * steps);
+                for (((values, record), &inverse), sums) in
+                    values.zip(&mut records[at..]).zip(&numbers[at..]).zip(&mut vectors[at..])
                 {
-                    round_step(s, values, scale, inverse, &mut out[step * tiling.tile_rows * (SPAN + TRAILER)..]);
+                    *sums = round_step::<S, SPAN>(s, values, inverse, &mut record[..SPAN]);
                 }
+            }
+            for (index, vectors) in vectors.chunks_exact(S::LANES).enumerate() {
+                let sums = s.float(s.bits(across::<S, false>(s, vectors))) * s.read(scales, index * S::LANES);
+                s.write(numbers, index * S::LANES, sums * s.splat(-8.0));
+            }
+            for ((record, scale), sum) in records.iter_mut().zip(&*scales).zip(&*numbers) {
+                record[SPAN..].copy_from_slice([*scale, *sum, 16.0 * sum].map(f32::to_ne_bytes).as_flattened());
             }
         }
     }
 }
 
-/// Builds the rows of a convolution from pixels that were rounded once each.
-pub struct Assemble<'a> {
-    pub input: &'a Input<'a>,
-    /// The records of each pixel, one pixel after the other.
-    pub pixels: &'a [u8],
-    pub rows: Range<usize>,
-    pub tiling: Tiling,
-    pub gather: &'a mut Gather,
-    pub out: &'a mut [u8],
-}
-
-impl Job for Assemble<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
-        match self.tiling.span {
-            BLOCK => self.copy::<{ BLOCK + TRAILER }>(),
-            HALF_BLOCK => self.copy::<{ HALF_BLOCK + TRAILER }>(),
-            _ => self.copy::<{ GROUP + TRAILER }>(),
-        }
+/// The largest magnitude that each lane meets.
+#[inline(always)]
+fn magnitudes<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN]) -> S::F {
+    let mut largest = s.magnitude(s.read(values, 0));
+    for at in (S::LANES..SPAN).step_by(S::LANES) {
+        largest = s.imax(largest, s.magnitude(s.read(values, at)));
     }
+    s.reinterpret(largest)
 }
 
-impl Assemble<'_> {
-    #[inline(always)]
-    fn copy<const RECORD: usize>(self) {
-        let (pixels, out) = (self.pixels.as_chunks::<RECORD>().0, self.out.as_chunks_mut::<RECORD>().0);
-        let per_pixel = self.input.used.len() / self.tiling.span;
-        for (index, row) in self.rows.enumerate() {
-            self.input.window.sources(row, &mut self.gather.sources);
-            let mut at = self.tiling.offset(index, 0) / RECORD;
-            for source in &self.gather.sources {
-                for step in 0..per_pixel {
-                    match source {
-                        Some(pixel) => out[at] = pixels[pixel * per_pixel + step],
-                        None => out[at] = [0; RECORD],
-                    }
-                    at += self.tiling.tile_rows;
-                }
+/// Returns integer lanes that add up to the sum of the codes.
+#[inline(always)]
+fn round_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], inverse: f32, out: &mut [u8]) -> S::F {
+    let mut sum = s.isplat(0);
+    for first in (0..SPAN).step_by(S::BYTES) {
+        let mut codes = [s.isplat(0); 4];
+        for (index, code) in codes.iter_mut().enumerate().take(SPAN / S::LANES) {
+            *code = s.round(s.read(values, first + index * S::LANES) * s.splat(inverse));
+        }
+        let (codes, mut bytes, len) = (s.narrow(codes), [0u8; 4 * MAX_LANES], S::BYTES.min(SPAN));
+        sum = s.dot(sum, s.isplat(0x0101_0101), codes);
+        // SAFETY: no vector is longer than the array.
+        unsafe { s.istore(bytes.as_mut_ptr(), codes) };
+        out[first..first + len].copy_from_slice(&bytes[..len]);
+    }
+    s.reinterpret(sum)
+}
+
+/// In each lane, the `LARGEST` or the sum of the integer lanes of the vector with its index.
+#[inline(always)]
+fn across<S: Simd, const LARGEST: bool>(s: S, vectors: &[S::F]) -> S::F {
+    let mut left = [s.splat(0.0); MAX_LANES];
+    left[..S::LANES].copy_from_slice(vectors);
+    for round in 1..S::LANES.ilog2() + 1 {
+        for index in 0..MAX_LANES / 2 {
+            if index < S::LANES >> round {
+                let [a, b] = s.zip(left[index], left[index + (S::LANES >> round)]);
+                left[index] =
+                    s.reinterpret(if LARGEST { s.imax(s.bits(a), s.bits(b)) } else { s.iadd(s.bits(a), s.bits(b)) });
             }
         }
     }
-}
-
-/// Scratch for reading a row through a window.
-#[derive(Default)]
-pub struct Gather {
-    pub sources: Vec<Option<usize>>,
-    rows: Scratch,
-    scales: Scratch,
+    left[0]
 }

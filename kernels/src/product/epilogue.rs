@@ -1,100 +1,110 @@
 //! What happens to a product's sums on their way to the output.
+//!
+//! It follows each tile, so that its loads and stores overlap the next tile's arithmetic.
 
-use super::{Affine, Product, WIDTH};
+use super::Affine;
 use crate::Activation;
-use crate::buffer::Disjoint;
-use crate::simd::{Job, Simd};
+use crate::simd::{Job, MAX_LANES, Simd, prefetch};
 use std::ops::Range;
 
-/// Finishes one task's sums, which lie in rows of [`WIDTH`].
-pub struct Epilogue<'a> {
-    pub product: &'a Product<'a>,
-    pub rows: Range<usize>,
-    pub cols: Range<usize>,
-    pub sums: &'a mut [f32],
-    pub gate_sums: &'a mut [f32],
-    /// The caller must hold these rows and columns of it alone.
-    pub out: &'a Disjoint<'a, f32>,
+/// Where one panel's sums go, and what is done to them.
+pub struct Destination<'a> {
+    factors: [f32; 2 * MAX_LANES],
+    bias: [f32; 2 * MAX_LANES],
+    activation: Activation,
+    /// What the results are multiplied by, in rows that are a panel wide.
+    pub gate: Option<&'a [f32]>,
+    pub residual: bool,
+    pub rectify: bool,
+    out: Rows,
+    len: usize,
 }
 
-impl Job for Epilogue<'_> {
+/// Rows of an output, from the first column of a panel on.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub start: *mut f32,
+    pub stride: usize,
+    pub count: usize,
+    /// How far on the panel lies that is likely to be written next.
+    pub ahead: usize,
+}
+
+impl Destination<'_> {
+    /// # Safety
+    /// While it lives, nothing else may use `out`, whose rows must be as long as `cols`.
+    #[inline(always)]
+    pub unsafe fn new(affine: &Affine, cols: Range<usize>, out: Rows) -> Self {
+        let (mut factors, mut bias) = ([1.0; 2 * MAX_LANES], [0.0; 2 * MAX_LANES]);
+        for (padded, values) in [(&mut factors, affine.factors), (&mut bias, affine.bias)] {
+            if let Some(values) = values {
+                padded[..cols.len()].copy_from_slice(&values[cols.clone()]);
+            }
+        }
+        let (activation, len) = (affine.activation, cols.len());
+        Destination { factors, bias, activation, gate: None, residual: false, rectify: false, out, len }
+    }
+
+    /// The rows lie too far apart for the processor to see them coming, so each tile asks for those of the next panel.
+    #[inline(always)]
+    pub fn prefetch<S: Simd>(&self, first: usize) {
+        for row in first..first + S::ROWS {
+            for line in (0..S::PANEL).step_by(16) {
+                prefetch(self.out.start.wrapping_add(self.out.ahead + row * self.out.stride + line).cast());
+            }
+        }
+    }
+
+    /// Finishes the rows of a panel that `sums` has, from row `first` on.
+    #[inline(always)]
+    pub fn finish<S: Simd>(&self, s: S, first: usize, sums: &[f32]) {
+        if self.len == S::PANEL && sums.len() == S::ROWS * S::PANEL {
+            s.enter(Epilogue::<true> { to: self, first, sums });
+        } else {
+            for (first, sums) in (first..).zip(sums.chunks_exact(S::PANEL)) {
+                s.enter(Epilogue::<false> { to: self, first, sums });
+            }
+        }
+    }
+}
+
+/// A `WHOLE` tile, or else one row of any length.
+struct Epilogue<'a, const WHOLE: bool> {
+    to: &'a Destination<'a>,
+    first: usize,
+    sums: &'a [f32],
+}
+
+impl<const WHOLE: bool> Job for Epilogue<'_, WHOLE> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Epilogue { product, rows, cols, sums, gate_sums, out } = self;
-        let sums = &mut sums[..rows.len() * WIDTH];
-        scale(s, &product.main, &cols, sums);
-        let mut bias = load(s, product.main.bias, &cols);
-        if product.main.activation != Activation::Identity || product.gate.is_some() {
-            activate(s, product.main.activation, &bias, sums);
-            bias = [0.0; WIDTH];
+        let (to, mut tile) = (self.to, [s.splat(0.0); 12]);
+        let (rows, len) = if WHOLE { (S::ROWS, S::PANEL) } else { (1, to.len) };
+        assert!(self.first < to.out.count && rows <= to.out.count - self.first);
+        let (tile, sums) = (&mut tile[..2 * rows], &self.sums[..rows * S::PANEL]);
+        for (index, y) in tile.iter_mut().enumerate() {
+            let at = index % 2 * S::LANES;
+            *y = s.mul_add(s.read(sums, index * S::LANES), s.read(&to.factors, at), s.read(&to.bias, at));
         }
-        if let Some(gate) = &product.gate {
-            scale(s, gate, &cols, &mut gate_sums[..sums.len()]);
-            activate(s, gate.activation, &load(s, gate.bias, &cols), &mut gate_sums[..sums.len()]);
-            for (sums, gates) in sums.as_chunks_mut::<WIDTH>().0.iter_mut().zip(gate_sums.as_chunks::<WIDTH>().0) {
-                for at in (0..WIDTH).step_by(S::LANES) {
-                    let gated = s.read(sums, at) * s.read(gates, at);
-                    s.write(sums, at, gated);
-                }
+        to.activation.apply(s, tile);
+        if let Some(gate) = to.gate {
+            let gate = &gate[self.first * S::PANEL..][..sums.len()];
+            for (index, y) in tile.iter_mut().enumerate() {
+                *y = *y * s.read(gate, index * S::LANES);
             }
         }
-        let floor = s.splat(if product.rectify { 0.0 } else { f32::NEG_INFINITY });
-        for (row, sums) in rows.zip(sums.as_chunks::<WIDTH>().0) {
-            let start = row * product.out_stride + product.out_offset;
-            // SAFETY: the caller holds this part alone.
-            let out = unsafe { out.part(start + cols.start..start + cols.end) };
-            match out.as_mut_array::<WIDTH>() {
-                // The same call, but here the compiler knows the length.
-                Some(out) => store(s, sums, &bias, product.residual, floor, out),
-                None => store(s, sums, &bias, product.residual, floor, out),
+        let (Rows { start, stride, .. }, residual) = (to.out, to.residual);
+        let floor = s.splat(if to.rectify { 0.0 } else { f32::NEG_INFINITY });
+        for (row, &[mut first, mut second]) in (self.first..).zip(tile.as_chunks().0) {
+            // SAFETY: the row is one of the destination's, and is that long.
+            let out = unsafe { std::slice::from_raw_parts_mut(start.add(row * stride), len) };
+            if residual {
+                (first, second) = (first + s.read(out, 0), second + s.read(out, S::LANES));
             }
-        }
-    }
-}
-
-#[inline(always)]
-fn store<S: Simd>(s: S, sums: &[f32; WIDTH], bias: &[f32; WIDTH], residual: bool, floor: S::F, out: &mut [f32]) {
-    for at in (0..out.len()).step_by(S::LANES) {
-        let mut y = s.read(sums, at) + s.read(bias, at);
-        if residual {
-            y = y + s.read(out, at);
-        }
-        s.write(out, at, s.max(floor, y));
-    }
-}
-
-#[inline(always)]
-fn load<S: Simd>(s: S, by_column: Option<&[f32]>, cols: &Range<usize>) -> [f32; WIDTH] {
-    let mut padded = [0.0; WIDTH];
-    if let Some(values) = by_column {
-        for at in (0..cols.len()).step_by(S::LANES) {
-            s.write(&mut padded, at, s.read(values, cols.start + at));
-        }
-    }
-    padded
-}
-
-#[inline(always)]
-fn scale<S: Simd>(s: S, affine: &Affine, cols: &Range<usize>, sums: &mut [f32]) {
-    if affine.factors.is_some() {
-        let factors = load(s, affine.factors, cols);
-        for sums in sums.as_chunks_mut::<WIDTH>().0 {
-            for at in (0..WIDTH).step_by(S::LANES) {
-                let y = s.read(sums, at) * s.read(&factors, at);
-                s.write(sums, at, y);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn activate<S: Simd>(s: S, activation: Activation, bias: &[f32; WIDTH], sums: &mut [f32]) {
-    for sums in sums.as_chunks_mut::<WIDTH>().0 {
-        for at in (0..WIDTH).step_by(S::LANES) {
-            let y = activation.apply(s, s.read(sums, at) + s.read(bias, at));
-            s.write(sums, at, y);
+            s.write(out, 0, s.max(floor, first));
+            s.write(out, S::LANES, s.max(floor, second));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! One panel of weights times rows of float activations.
 
+use super::PanelJob;
 use super::steps::{Steps, Stream};
-use super::{PanelJob, WIDTH};
 use crate::simd::{Job, Simd};
 use crate::tile::{FloatProduct, Strided};
 use crate::{BLOCK, Bits, HALF_BLOCK, Packed};
@@ -19,8 +19,9 @@ impl Job for FloatPanel<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let PanelJob { weights, panel, rows, scratch, out, destination } = self.job;
-        destination.prefetch::<S>(0..rows);
+        let PanelJob { weights, panel, scratch, sums, to } = self.job;
+        let rows = sums.len() / S::PANEL;
+        (0..rows).step_by(S::ROWS).for_each(|first| to.prefetch::<S>(first));
         let stretch = STRETCH_BYTES / (4 * S::PANEL);
         for first in (0..weights.cols()).step_by(stretch) {
             let depth = stretch.min(weights.cols() - first);
@@ -39,7 +40,10 @@ impl Job for FloatPanel<'_> {
                 }
             };
             let (x, panel) = (self.x.skip(0, first), &values[..depth * S::PANEL]);
-            s.enter(FloatProduct { x, rows, panel, out, out_stride: WIDTH, add: first > 0 });
+            s.enter(FloatProduct { x, rows, panel, out: sums, add: first > 0 });
+        }
+        for (index, sums) in sums.chunks(S::ROWS * S::PANEL).enumerate() {
+            to.finish(s, index * S::ROWS, sums);
         }
     }
 }

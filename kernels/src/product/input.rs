@@ -1,9 +1,10 @@
 //! The rows that go into a product.
 
-use crate::Window;
 use crate::rows::Norm;
-use crate::simd::Simd;
+use crate::simd::{Job, Simd};
 use crate::tile::Strided;
+use crate::window::{Cursor, Lines};
+use crate::{Kernel, Window};
 use std::ops::Range;
 
 /// Channels-last pixels, seen through a window.
@@ -35,9 +36,9 @@ impl<'a> Input<'a> {
 
     /// Copies the listed rows into `out`, one after the other, as they are before the norm.
     pub fn read_rows(&self, rows: impl Iterator<Item = usize>, out: &mut [f32]) {
-        let mut sources = Vec::new();
+        let (input, kernel, mut lines) = (Input { norm: None, ..self.clone() }, Kernel::best(), Lines::new());
         for (row, out) in rows.zip(out.chunks_mut(self.cols())) {
-            self.gather(row, &mut sources, out);
+            kernel.run(input.fetch(row, &mut lines, out, self.cols()));
         }
     }
 
@@ -50,36 +51,71 @@ impl<'a> Input<'a> {
         Some(Strided { values: self.values, stride: self.channels }.skip(first, self.used.start))
     }
 
-    /// Writes a row to the start of `out`.
-    #[inline(always)]
-    pub(super) fn fetch<S: Simd>(&self, s: S, row: usize, sources: &mut Vec<Option<usize>>, out: &mut [f32]) {
-        match &self.norm {
-            Some(norm) => norm.row(s, self.pixel(row), &mut out[..self.channels]),
-            None => self.gather(row, sources, out),
-        }
+    /// The job of writing the rows from `first` on to the start of each `stride` values of `out`.
+    pub(super) fn fetch(&'a self, first: usize, lines: &'a mut Lines, out: &'a mut [f32], stride: usize) -> Fetch<'a> {
+        Fetch { input: self, first, lines, out, stride }
     }
 
     #[inline(always)]
     fn pixel(&self, pixel: usize) -> &'a [f32] {
         &self.values[pixel * self.channels..][self.used.clone()]
     }
+}
+
+pub struct Fetch<'a> {
+    input: &'a Input<'a>,
+    first: usize,
+    lines: &'a mut Lines,
+    out: &'a mut [f32],
+    stride: usize,
+}
+
+impl Job for Fetch<'_> {
+    type Output = ();
 
     #[inline(always)]
-    fn gather(&self, row: usize, sources: &mut Vec<Option<usize>>, out: &mut [f32]) {
-        let (width, used) = (&self.window.0[2], self.used.len());
-        self.window.lines(row, sources);
-        let (first, taps) = width.reach(row % width.output);
-        for (line, out) in sources.iter().zip(out.chunks_exact_mut(width.taps * used)) {
-            if line.is_none() || taps.len() < width.taps {
-                out.fill(0.0);
+    fn run<S: Simd>(self, s: S) {
+        let (input, rows) = (self.input, self.out.chunks_exact_mut(self.stride));
+        let (width, used) = (&input.window.0[2], input.used.len());
+        if input.window.is_pointwise() {
+            for (row, out) in (self.first..).zip(rows) {
+                match &input.norm {
+                    Some(norm) => norm.row(s, input.pixel(row), &mut out[..used]),
+                    None => copy(s, input.pixel(row), out),
+                }
             }
-            let (Some(line), out) = (line, &mut out[taps.start * used..taps.end * used]) else { continue };
-            if width.dilation == 1 && used == self.channels && !out.is_empty() {
-                out.copy_from_slice(&self.values[(line + first) * used..][..out.len()]);
-            } else {
-                let pixels = (line + first..).step_by(width.dilation);
-                out.chunks_exact_mut(used).zip(pixels).for_each(|(out, pixel)| out.copy_from_slice(self.pixel(pixel)));
+            return;
+        }
+        let (mut cursor, line_len) = (Cursor::new(&input.window, self.first, self.lines), width.taps * used);
+        for out in rows {
+            let (lines, taps, first) = cursor.advance();
+            for (index, line) in lines.iter().enumerate() {
+                let out = &mut out[index * line_len..][..line_len];
+                if line.is_none() || taps.len() < width.taps {
+                    out.fill(0.0);
+                }
+                let (Some(line), out) = (line, &mut out[taps.start * used..taps.end * used]) else { continue };
+                if width.dilation == 1 && used == input.channels {
+                    copy(s, &input.values[(line + first) * used..][..out.len()], out);
+                } else {
+                    for tap in 0..taps.len() {
+                        copy(s, input.pixel(line + first + tap * width.dilation), &mut out[tap * used..]);
+                    }
+                }
             }
         }
     }
+}
+
+/// A few vectors are copied in less time than it takes to call `memcpy`.
+#[inline(always)]
+fn copy<S: Simd>(s: S, from: &[f32], to: &mut [f32]) {
+    let to = &mut to[..from.len()];
+    let Some(last) = from.len().checked_sub(S::LANES) else { return to.copy_from_slice(from) };
+    let mut at = 0;
+    while at < last {
+        s.write(to, at, s.read(from, at));
+        at += S::LANES;
+    }
+    s.write(to, last, s.read(from, last));
 }

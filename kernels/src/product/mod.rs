@@ -9,17 +9,18 @@ mod epilogue;
 mod float;
 mod input;
 mod integer;
+mod pixels;
 mod steps;
 
 pub use input::Input;
 
 use crate::buffer::{Disjoint, Scratch};
-use crate::simd::{Job, Simd, prefetch};
+use crate::simd::{Job, Simd};
 use crate::team::Tasks;
-use crate::{Activation, Kernel, Packed, Team, Window};
-use activations::{Quantize, SPANS, Tiling, form};
+use crate::{Activation, Kernel, Packed, Team};
+use activations::{SPANS, form};
 use chunk::Chunk;
-use epilogue::Epilogue;
+use epilogue::{Destination, Rows};
 use float::FloatPanel;
 use integer::IntegerPanel;
 use std::cell::RefCell;
@@ -145,8 +146,8 @@ impl<'a> Plan<'a> {
 
         let mut pixels = [None; SPANS.len()];
         for (span, scratch) in SPANS.into_iter().zip(pixel_scratch) {
-            if used[form(span)] && input.window.taps() > 1 && input.used.len().is_multiple_of(span) {
-                pixels[form(span)] = Some(quantize_pixels(team, kernel, input, span, scratch));
+            if used[form(span)] && input.window.taps() > 1 {
+                pixels[form(span)] = pixels::round(team, kernel, input, span, scratch);
             }
         }
         Plan { kernel, input, products, outputs, rows, chunk_rows, work, pixels }
@@ -156,24 +157,20 @@ impl<'a> Plan<'a> {
         self.products.iter().map(Product::tasks).sum()
     }
 
+    fn panel<S: Simd>(&self, s: S, chunk: &mut Chunk, job: PanelJob) {
+        match job.weights.span() {
+            None => s.enter(FloatPanel { job, x: chunk.floats(s, self.input) }),
+            Some(span) => {
+                s.enter(IntegerPanel { job, x: chunk.integers(s, self.input, span, self.pixels[form(span)]) })
+            }
+        }
+    }
+
     fn run(&self, team: &Team) {
         team.run(self.rows.div_ceil(self.chunk_rows) * self.tasks_per_chunk(), self.work, &|tasks| {
             WORKSPACE.with_borrow_mut(|workspace| self.kernel.run(Worker { plan: self, tasks, workspace }));
         });
     }
-}
-
-fn quantize_pixels<'a>(team: &Team, kernel: Kernel, input: &Input, span: usize, scratch: &'a mut Scratch) -> &'a [u8] {
-    let input = Input { window: Window::POINT, ..input.clone() };
-    let tiling = Tiling { span, steps: input.cols() / span, tile_rows: 1 };
-    let out = scratch.take(tiling.bytes(input.rows()));
-    team.rows(out, tiling.bytes(1), 16, &|first, out| {
-        let rows = first..first + out.len() / tiling.bytes(1);
-        WORKSPACE.with_borrow_mut(|space| {
-            kernel.run(Quantize { input: &input, rows, tiling, gather: &mut space.chunk.gather, out })
-        });
-    });
-    out
 }
 
 /// One thread's scratch.
@@ -184,33 +181,14 @@ struct Workspace {
     sums: [Scratch; 2],
 }
 
-/// One panel's share of a task. `out` has rows of [`WIDTH`].
+/// One panel's share of a task.
 struct PanelJob<'a> {
     weights: &'a Packed,
     panel: usize,
-    rows: usize,
     scratch: &'a mut Scratch,
-    out: &'a mut [f32],
-    destination: Destination,
-}
-
-/// Where a panel's first row of results will go. The rows lie too far apart for the processor to see
-/// them coming, so each tile asks for its own as it starts.
-#[derive(Clone, Copy)]
-struct Destination {
-    start: *const f32,
-    stride: usize,
-}
-
-impl Destination {
-    #[inline(always)]
-    fn prefetch<S: Simd>(&self, rows: std::ops::Range<usize>) {
-        for row in rows {
-            for line in (0..S::PANEL).step_by(16) {
-                prefetch(self.start.wrapping_add(row * self.stride + line).cast());
-            }
-        }
-    }
+    /// A panel wide, with a row for each of the task's.
+    sums: &'a mut [f32],
+    to: &'a Destination<'a>,
 }
 
 struct Worker<'a, 'b> {
@@ -235,27 +213,25 @@ impl Job for Worker<'_, '_> {
                 block -= plan.products[index].tasks();
                 index += 1;
             }
-            let product = &plan.products[index];
-            let cols = block * WIDTH..product.main.weights.rows().min((block + 1) * WIDTH);
-            let start = plan.outputs[index].as_ptr().wrapping_add(first_row * product.out_stride + product.out_offset);
-            let mut sums = sums.each_mut().map(|sums| sums.take::<f32>(rows.len() * WIDTH));
-            for (&Affine { weights, .. }, sums) in product.factors().zip(&mut sums) {
-                for col in cols.clone().step_by(S::PANEL) {
-                    let out = &mut sums[col - cols.start..];
-                    let destination = Destination { start: start.wrapping_add(col), stride: product.out_stride };
-                    let job = PanelJob { weights, panel: col / S::PANEL, rows: rows.len(), scratch, out, destination };
-                    match weights.span() {
-                        None => s.enter(FloatPanel { job, x: chunk.floats(s, plan.input) }),
-                        Some(span) => {
-                            let (x, tiling) = chunk.integers(s, plan.input, span, plan.pixels[form(span)]);
-                            s.enter(IntegerPanel { job, x, tiling });
-                        }
-                    }
+            let (product, out) = (&plan.products[index], &plan.outputs[index]);
+            let (width, stride, count) = (product.main.weights.rows(), product.out_stride, rows.len());
+            let [sums, gates] = sums.each_mut().map(|sums| sums.take::<f32>(count * S::PANEL));
+            for col in (block * WIDTH..width.min((block + 1) * WIDTH)).step_by(S::PANEL) {
+                let (panel, cols) = (col / S::PANEL, col..width.min(col + S::PANEL));
+                if let Some(gate) = &product.gate {
+                    let out = Rows { start: gates.as_mut_ptr(), stride: S::PANEL, count, ahead: 0 };
+                    // SAFETY: `gates` has those rows, and is not read until this is gone.
+                    let to = &unsafe { Destination::new(gate, cols.clone(), out) };
+                    plan.panel(s, chunk, PanelJob { weights: gate.weights, panel, scratch, sums, to });
                 }
+                let first = first_row * stride + product.out_offset + col;
+                let start = out.start_of(first..first + (count - 1) * stride + cols.len());
+                let ahead = if cols.end < width { S::PANEL } else { count * stride - col };
+                // SAFETY: no other task has these rows and columns of this output.
+                let mut to = unsafe { Destination::new(&product.main, cols, Rows { start, stride, count, ahead }) };
+                (to.gate, to.residual, to.rectify) = (product.gate.map(|_| &*gates), product.residual, product.rectify);
+                plan.panel(s, chunk, PanelJob { weights: product.main.weights, panel, scratch, sums, to: &to });
             }
-            let [sums, gate_sums] = sums;
-            // No other task has these rows and columns of this output.
-            s.enter(Epilogue { product, rows, cols, sums, gate_sums, out: &plan.outputs[index] });
         }
     }
 }

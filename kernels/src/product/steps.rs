@@ -15,6 +15,12 @@ pub trait Steps: Codes {
     unsafe fn scales<S: Simd>(self, s: S) -> [S::F; 2];
 }
 
+/// The blocks that `step` has, among the steps that hold `len` weights of each row.
+#[inline(always)]
+pub fn blocks<const SPAN: usize>(len: usize, step: usize) -> usize {
+    if SPAN > BLOCK { (len - step * SPAN).min(SPAN).div_ceil(BLOCK) } else { 1 }
+}
+
 /// Steps as `pack.rs` lays them out.
 #[derive(Clone, Copy)]
 pub struct Stream<const BITS: usize, const SPAN: usize> {
@@ -55,8 +61,8 @@ impl<const BITS: usize, const SPAN: usize> Stream<BITS, SPAN> {
                 let factors = unsafe { s.iload(self.start.add((2 + half) * S::BYTES)) };
                 let factor = s.shift_right(s.shift_left(factors, 24 - 8 * (4 * quad / BLOCK) as i32), 24);
                 // `(code - 8) * factor + 128` fits a byte, and is linear, so a lane does four at once.
-                let centred = s.iadd(*codes, s.isplat(-0x0808_0808));
-                *codes = s.iadd(s.imul(centred, factor), s.isplat(0x8080_8080_u32 as i32));
+                let zero = s.iadd(s.imul(factor, s.isplat(-0x0808_0808)), s.isplat(0x8080_8080_u32 as i32));
+                *codes = s.iadd(s.imul(*codes, factor), zero);
             }
         }
         codes
@@ -103,13 +109,14 @@ pub struct Decoded<const SPAN: usize, const NIBBLES: bool> {
 }
 
 impl<const SPAN: usize, const NIBBLES: bool> Decoded<SPAN, NIBBLES> {
-    /// Decodes `steps` steps into `scratch`, which must then be left alone while they are in use.
+    /// Decodes the steps that hold `len` weights of each row into `scratch`, which must then be left alone while
+    /// they are in use.
     ///
     /// # Safety
-    /// `from` must hold that many steps, packed for `S`.
+    /// `from` must hold that many weights, packed for `S`.
     #[inline(always)]
-    pub unsafe fn new<S: Simd>(s: S, from: impl Steps, steps: usize, scratch: &mut Scratch) -> Self {
-        let step_bytes = S::PANEL * (4 + SPAN);
+    pub unsafe fn new<S: Simd>(s: S, from: impl Steps, len: usize, scratch: &mut Scratch) -> Self {
+        let (step_bytes, steps) = (S::PANEL * (4 + SPAN), len.div_ceil(SPAN));
         let start = scratch.take::<u8>(steps * step_bytes).as_mut_ptr();
         for step in 0..steps {
             // SAFETY: the caller vouches for `from`, and the scratch was sized for these writes.
@@ -118,13 +125,15 @@ impl<const SPAN: usize, const NIBBLES: bool> Decoded<SPAN, NIBBLES> {
                 let scales = from.scales(s);
                 s.store(to.cast(), scales[0]);
                 s.store(to.add(S::BYTES).cast(), scales[1]);
-                for block in 0..SPAN.div_ceil(BLOCK) {
-                    for quad in (0..SPAN.min(BLOCK) / 4).step_by(2) {
-                        let quad = block * BLOCK / 4 + quad;
-                        let lines = s.arrange([from.quad(s, quad), from.quad(s, quad + 1)]);
-                        for (index, &codes) in lines.as_flattened().iter().enumerate() {
-                            s.istore(to.add((2 + 2 * quad + index) * S::BYTES), codes);
-                        }
+                for block in 0..blocks::<SPAN>(len, step) {
+                    // A block is read whole before any of it is written, so that its factors are read once.
+                    let (first, mut pairs) = (block * BLOCK / 4, [[[s.isplat(0); 2]; 2]; BLOCK / 8]);
+                    let pairs = &mut pairs[..SPAN.min(BLOCK) / 8];
+                    for (index, pair) in pairs.iter_mut().enumerate() {
+                        *pair = s.arrange([from.quad(s, first + 2 * index), from.quad(s, first + 2 * index + 1)]);
+                    }
+                    for (index, &codes) in pairs.as_flattened().as_flattened().iter().enumerate() {
+                        s.istore(to.add((2 + 2 * first + index) * S::BYTES), codes);
                     }
                 }
             }

@@ -86,11 +86,6 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn shift_left(a: __m256i, bits: i32) -> __m256i { _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits)) }
         fn shift_right(a: __m256i, bits: i32) -> __m256i { _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits)) }
-        fn isum(a: __m256i) -> i32 {
-            let x = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
-            let x = _mm_add_epi32(x, _mm_unpackhi_epi64(x, x));
-            _mm_cvtsi128_si32(_mm_add_epi32(x, _mm_shuffle_epi32::<1>(x)))
-        }
         fn ilargest(a: __m256i) -> i32 {
             let x = _mm_max_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
             let x = _mm_max_epi32(x, _mm_unpackhi_epi64(x, x));

@@ -65,6 +65,7 @@ impl Simd for Avx512Vnni {
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             [F(_mm512_permutex2var_ps(a.0, low, b.0)), F(_mm512_permutex2var_ps(a.0, high, b.0))]
         }
+        fn look_up(table: &[f32; 16], index: __m512i) -> F { F(_mm512_permutexvar_ps(index, std::mem::transmute::<[f32; 16], __m512>(*table))) }
         fn round(a: F) -> __m512i { _mm512_cvtps_epi32(a.0) }
         fn float(a: __m512i) -> F { F(_mm512_cvtepi32_ps(a)) }
         fn bits(a: F) -> __m512i { _mm512_castps_si512(a.0) }
@@ -78,7 +79,6 @@ impl Simd for Avx512Vnni {
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(a: __m512i, bits: i32) -> __m512i { _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits)) }
         fn shift_right(a: __m512i, bits: i32) -> __m512i { _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits)) }
-        fn isum(a: __m512i) -> i32 { _mm512_reduce_add_epi32(a) }
         fn ilargest(a: __m512i) -> i32 { _mm512_reduce_max_epi32(a) }
         fn narrow(a: [__m512i; 4]) -> __m512i {
             let bytes = _mm512_packs_epi16(_mm512_packs_epi32(a[0], a[1]), _mm512_packs_epi32(a[2], a[3]));

@@ -19,6 +19,9 @@ use std::ops::{Add, Div, Mul, Sub};
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
 
+/// Adding this, 1.5 * 2^23, rounds a small float to an integer, and leaves that in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
 /// Work that can run on any instruction set.
 pub trait Job {
     type Output;
@@ -39,14 +42,14 @@ pub trait Codes: Copy {
     unsafe fn quad<S: Simd>(self, s: S, quad: usize) -> [S::I; 2];
 }
 
-/// Repeats `$body` for each quad of a step, unrolled a block at a time.
+/// Repeats `$body` for each quad of the first `$blocks` blocks of a step, unrolled a block at a time.
 macro_rules! each_quad {
-    ($span:expr, $quad:ident => $body:block) => {
-        for block in 0..$span.div_ceil(crate::BLOCK) {
-            each_quad!(block, $span, $quad => $body; 0 1 2 3 4 5 6 7);
+    ($span:expr, $blocks:expr, $quad:ident => $body:block) => {
+        for block in 0..if $span > crate::BLOCK { $blocks } else { 1 } {
+            each_quad!(block; $span, $quad => $body; 0 1 2 3 4 5 6 7);
         }
     };
-    ($block:ident, $span:expr, $quad:ident => $body:block; $($index:literal)*) => {$(
+    ($block:ident; $span:expr, $quad:ident => $body:block; $($index:literal)*) => {$(
         if const { $span / 4 > $index } {
             let $quad: usize = 8 * $block + $index;
             $body
@@ -94,6 +97,13 @@ pub trait Simd: Copy + Send + Sync {
     }
     /// The lanes of `a` and `b` in turns.
     fn zip(self, a: Self::F, b: Self::F) -> [Self::F; 2];
+    /// The entries of `table` that the low four bits of each lane pick.
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16], index: Self::I) -> Self::F {
+        let mut lanes = [0.0; MAX_LANES];
+        self.write(&mut lanes, 0, self.reinterpret(index));
+        self.read(&lanes.map(|lane| table[lane.to_bits() as usize % 16]), 0)
+    }
     /// Rounds to nearest, ties to even.
     fn round(self, a: Self::F) -> Self::I;
     fn float(self, a: Self::I) -> Self::F;
@@ -109,7 +119,6 @@ pub trait Simd: Copy + Send + Sync {
     fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
     /// Shifts the sign bit in.
     fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
-    fn isum(self, a: Self::I) -> i32;
     fn ilargest(self, a: Self::I) -> i32;
     /// The low byte of every lane of `a[0]`, then of `a[1]`, and so on. Lanes must fit an `i8`.
     fn narrow(self, a: [Self::I; 4]) -> Self::I;
@@ -148,33 +157,40 @@ pub trait Simd: Copy + Send + Sync {
         quads
     }
 
-    /// The products of one step's codes with `R` rows of activations, which lie `stride` bytes apart.
+    /// The products of one step's codes with `R` rows of activations. A step that is longer than a block ends
+    /// after `blocks` of them.
     ///
     /// # Safety
-    /// `codes` must be at a step of `SPAN` weights that was packed for this instruction set, and each row
-    /// must be readable for `SPAN` bytes.
+    /// `codes` must be at a step of `SPAN` weights that was packed for this instruction set and has that many
+    /// blocks, and each row must be readable for `SPAN` bytes.
     #[inline(always)]
     unsafe fn step<C: Codes, const R: usize, const SPAN: usize>(
         self,
         codes: C,
-        x: *const u8,
-        stride: usize,
+        x: [*const u8; R],
+        blocks: usize,
     ) -> [[Self::I; 2]; R] {
-        let mut sums = [[self.isplat(0); 2]; R];
-        each_quad!(SPAN, quad => {
-         // SAFETY: the quad lies within the step.
-         let codes = unsafe { codes.quad(self, quad) };
-         for (row, sums) in sums.iter_mut().enumerate() {
-          // SAFETY: as above.
-          let x = unsafe { self.broadcast(x.add(row * stride + 4 * quad)) };
-          for (sum, codes) in sums.iter_mut().zip(codes) {
-            *sum = if C::NIBBLES { self.short_dot(*sum, codes, x) } else { self.byte_dot(*sum, codes, x) };
-          }
-         }
+        // With few rows, a long step's sums would wait on each other, so quads take turns at several.
+        let ways = if SPAN > crate::BLOCK && R < 4 { 4 / R.min(2) } else { 1 };
+        let mut sums = [[[self.isplat(0); 2]; R]; 4];
+        each_quad!(SPAN, blocks, quad => {
+            // SAFETY: the quad lies within the step.
+            let codes = unsafe { codes.quad(self, quad) };
+            for (sums, x) in sums[quad % ways].iter_mut().zip(x) {
+                // SAFETY: as above.
+                let x = unsafe { self.broadcast(x.add(4 * quad)) };
+                for (sum, codes) in sums.iter_mut().zip(codes) {
+                    *sum = if C::NIBBLES { self.short_dot(*sum, codes, x) } else { self.byte_dot(*sum, codes, x) };
+                }
+            }
         });
-        if C::NIBBLES {
-            for sums in &mut sums {
-                *sums = [self.widen(sums[0]), self.widen(sums[1])];
+        let [mut sums, others @ ..] = sums;
+        for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
+            for other in &others[..ways - 1] {
+                *sum = self.iadd(*sum, other.as_flattened()[index]);
+            }
+            if C::NIBBLES {
+                *sum = self.widen(*sum);
             }
         }
         sums

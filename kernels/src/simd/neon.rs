@@ -69,7 +69,6 @@ impl<const DOT: bool, const MMLA: bool> Simd for Neon<DOT, MMLA> {
         fn xor(a: I, b: I) -> I { veorq_s32(a, b) }
         fn shift_left(a: I, bits: i32) -> I { vshlq_s32(a, vdupq_n_s32(bits)) }
         fn shift_right(a: I, bits: i32) -> I { vshlq_s32(a, vdupq_n_s32(-bits)) }
-        fn isum(a: I) -> i32 { vaddvq_s32(a) }
         fn ilargest(a: I) -> i32 { vmaxvq_s32(a) }
         fn nibbles(a: I, high: bool) -> I {
             let bytes = vreinterpretq_u8_s32(a);
@@ -99,15 +98,15 @@ impl<const DOT: bool, const MMLA: bool> Simd for Neon<DOT, MMLA> {
     unsafe fn step<C: Codes, const R: usize, const SPAN: usize>(
         self,
         codes: C,
-        x: *const u8,
-        stride: usize,
+        x: [*const u8; R],
+        blocks: usize,
     ) -> [[I; 2]; R] {
         // SAFETY: the caller's promises are the ones that these need.
         unsafe {
             match (DOT, MMLA && C::DECODED) {
-                (false, _) => self.long_step::<C, R, SPAN>(codes, x, stride),
-                (true, false) => self.dot_step::<C, R, SPAN>(codes, x, stride),
-                (true, true) => self.matrix_step::<C, R, SPAN>(codes, x, stride),
+                (false, _) => self.long_step::<C, R, SPAN>(codes, x, blocks),
+                (true, false) => self.dot_step::<C, R, SPAN>(codes, x, blocks),
+                (true, true) => self.matrix_step::<C, R, SPAN>(codes, x, blocks),
             }
         }
     }
@@ -165,18 +164,18 @@ impl<const DOT: bool, const MMLA: bool> Neon<DOT, MMLA> {
     unsafe fn long_step<C: Codes, const R: usize, const SPAN: usize>(
         self,
         codes: C,
-        x: *const u8,
-        stride: usize,
+        x: [*const u8; R],
+        blocks: usize,
     ) -> [[I; 2]; R] {
         // SAFETY: every quad lies within the step, and NEON is part of Arm64.
         unsafe {
             let (zero, mut sums) = ([vdupq_n_s16(0); 2], [[self.isplat(0); 2]; R]);
             if C::NIBBLES {
                 let mut shorts = [[zero; 2]; R];
-                each_quad!(SPAN, quad => {
+                each_quad!(SPAN, blocks, quad => {
                     let codes = codes.quad(self, quad);
                     for (row, shorts) in shorts.iter_mut().enumerate() {
-                        let x = self.broadcast(x.add(row * stride + 4 * quad));
+                        let x = self.broadcast(x[row].add(4 * quad));
                         *shorts = [long_products(shorts[0], codes[0], x), long_products(shorts[1], codes[1], x)];
                     }
                 });
@@ -189,7 +188,7 @@ impl<const DOT: bool, const MMLA: bool> Neon<DOT, MMLA> {
             for quad in (0..SPAN / 4).step_by(2) {
                 let (first, second) = (codes.quad(self, quad), codes.quad(self, quad + 1));
                 for (row, longs) in longs.iter_mut().enumerate() {
-                    let x = x.add(row * stride + 4 * quad);
+                    let x = x[row].add(4 * quad);
                     let x = [self.broadcast(x), self.broadcast(x.add(4))];
                     for (half, longs) in longs.iter_mut().enumerate() {
                         let [low, high] = long_products(long_products(zero, first[half], x[0]), second[half], x[1]);
@@ -209,16 +208,16 @@ impl<const DOT: bool, const MMLA: bool> Neon<DOT, MMLA> {
     unsafe fn dot_step<C: Codes, const R: usize, const SPAN: usize>(
         self,
         codes: C,
-        x: *const u8,
-        stride: usize,
+        x: [*const u8; R],
+        blocks: usize,
     ) -> [[I; 2]; R] {
         let mut sums = [[self.isplat(0); 2]; R];
         // SAFETY: every quad lies within the step, and `self` proves that there is `sdot`.
         unsafe {
-            each_quad!(SPAN, quad => {
+            each_quad!(SPAN, blocks, quad => {
                 let codes = codes.quad(self, quad);
                 for (row, sums) in sums.iter_mut().enumerate() {
-                    let x = self.iload(x.add(row * stride + quad / 4 * 16));
+                    let x = self.iload(x[row].add(quad / 4 * 16));
                     for (sum, codes) in sums.iter_mut().zip(codes) {
                         *sum = match quad % 4 {
                             0 => accumulate!("dotprod", "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[0]", *sum, codes, x),
@@ -238,18 +237,18 @@ impl<const DOT: bool, const MMLA: bool> Neon<DOT, MMLA> {
     unsafe fn matrix_step<C: Codes, const R: usize, const SPAN: usize>(
         self,
         codes: C,
-        x: *const u8,
-        stride: usize,
+        x: [*const u8; R],
+        blocks: usize,
     ) -> [[I; 2]; R] {
         // By pair of rows, half of the panel, and pair of columns.
         let mut squares = [[[self.isplat(0); 2]; 2]; R];
         // SAFETY: every quad lies within the step, and `self` proves that there is `smmla`.
         unsafe {
-            each_quad!(SPAN, quad => {
+            each_quad!(SPAN, blocks, quad => {
                 let codes = codes.quad(self, quad);
                 for (pair, squares) in squares.iter_mut().enumerate().take(R.div_ceil(2)) {
-                    let (x, other) = (x.add(2 * pair * stride + quad / 4 * 16), usize::from(2 * pair + 1 < R));
-                    let x = halves(self.iload(x), self.iload(x.add(other * stride)), quad % 4 >= 2);
+                    let [x, other] = [2 * pair, (2 * pair + 1).min(R - 1)].map(|row| x[row].add(quad / 4 * 16));
+                    let x = halves(self.iload(x), self.iload(other), quad % 4 >= 2);
                     for (square, codes) in squares[quad % 2].iter_mut().zip(codes) {
                         *square = accumulate!("i8mm", "smmla {0:v}.4s, {1:v}.16b, {2:v}.16b", *square, x, codes);
                     }

@@ -1,6 +1,6 @@
 //! Plain arrays, for any processor. The compiler vectorizes what it can.
 
-use super::{Job, Simd};
+use super::{Job, ROUNDER, Simd};
 use half::f16;
 use std::array::from_fn;
 
@@ -69,11 +69,7 @@ impl Simd for Portable {
         fn sum(a: F) -> f32 { a.0.iter().sum() }
         fn largest(a: F) -> f32 { a.0.into_iter().fold(f32::NEG_INFINITY, f32::max) }
         fn zip(a: F, b: F) -> [F; 2] { from_fn(|half| F(from_fn(|i| [a, b][i % 2].0[(half * LANES + i) / 2]))) }
-        fn round(a: F) -> I {
-            // Adding 1.5 * 2^23 leaves the rounded integer in the low bits, with no library call.
-            const SHIFT: f32 = 12_582_912.0;
-            from_fn(|i| (a.0[i] + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits()) as i32)
-        }
+        fn round(a: F) -> I { from_fn(|i| (a.0[i] + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32) }
         fn float(a: I) -> F { F(from_fn(|i| a[i] as f32)) }
         fn bits(a: F) -> I { from_fn(|i| a.0[i].to_bits() as i32) }
         fn reinterpret(a: I) -> F { F(from_fn(|i| f32::from_bits(a[i] as u32))) }
@@ -86,7 +82,6 @@ impl Simd for Portable {
         fn xor(a: I, b: I) -> I { from_fn(|i| a[i] ^ b[i]) }
         fn shift_left(a: I, bits: i32) -> I { from_fn(|i| a[i] << bits) }
         fn shift_right(a: I, bits: i32) -> I { from_fn(|i| a[i] >> bits) }
-        fn isum(a: I) -> i32 { a.into_iter().fold(0, i32::wrapping_add) }
         fn ilargest(a: I) -> i32 { a.into_iter().fold(i32::MIN, i32::max) }
         fn narrow(a: [I; 4]) -> I { from_fn(|i| i32::from_le_bytes(from_fn(|j| a[(4 * i + j) / LANES][(4 * i + j) % LANES] as u8))) }
         fn dot(acc: I, unsigned: I, signed: I) -> I {

@@ -1,7 +1,7 @@
 //! WebAssembly's 128-bit vectors. A module cannot ask what its engine has, so the build decides
 //! whether the relaxed instructions are used.
 
-use super::{Job, Simd, intrinsics, operators};
+use super::{Job, ROUNDER, Simd, intrinsics, operators};
 use std::arch::wasm32::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +68,8 @@ impl Simd for Wasm {
             [F(i32x4_shuffle::<0, 4, 1, 5>(a.0, b.0)), F(i32x4_shuffle::<2, 6, 3, 7>(a.0, b.0))]
         }
         fn round(a: F) -> v128 {
-            // Adding 1.5 * 2^23 rounds. The conversion would take several instructions to saturate.
-            let shift = f32x4_splat(12_582_912.0);
+            // The conversion would take several instructions to saturate.
+            let shift = f32x4_splat(ROUNDER);
             i32x4_sub(f32x4_add(a.0, shift), shift)
         }
         fn float(a: v128) -> F { F(f32x4_convert_i32x4(a)) }
@@ -83,7 +83,6 @@ impl Simd for Wasm {
         fn xor(a: v128, b: v128) -> v128 { v128_xor(a, b) }
         fn shift_left(a: v128, bits: i32) -> v128 { i32x4_shl(a, bits as u32) }
         fn shift_right(a: v128, bits: i32) -> v128 { i32x4_shr(a, bits as u32) }
-        fn isum(a: v128) -> i32 { i32x4_extract_lane::<0>(across!(i32x4_add, a)) }
         fn ilargest(a: v128) -> i32 { i32x4_extract_lane::<0>(across!(i32x4_max, a)) }
         fn narrow(a: [v128; 4]) -> v128 {
             i8x16_narrow_i16x8(i16x8_narrow_i32x4(a[0], a[1]), i16x8_narrow_i32x4(a[2], a[3]))

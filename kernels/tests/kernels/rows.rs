@@ -1,8 +1,8 @@
 use crate::product::{ACTIVATIONS, activate};
 use crate::{assert_close, config, noise, patches, random_window, team_of_three};
 use proptest::prelude::*;
-use tract_quant_kernels::rows::{Filter, Norm, divergence};
-use tract_quant_kernels::{Bits, Kernel, best_scales};
+use tract_quant_kernels::rows::{Norm, divergence};
+use tract_quant_kernels::{Bits, Filter, Kernel, best_scales};
 
 proptest! {
     #![proptest_config(config(60))]
