@@ -11,7 +11,9 @@
 pub mod attention;
 mod buffer;
 mod filter;
+mod interleave;
 mod kernel;
+mod lanes;
 pub mod limits;
 mod math;
 mod matrix;
@@ -26,10 +28,11 @@ mod tile;
 mod window;
 
 pub use filter::Filter;
+pub use interleave::split_nibbles;
 pub use kernel::Kernel;
 pub use math::Activation;
 pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, HALF_BLOCK, Precision, QuantizedMatrix, Scales};
-pub use pack::{Packed, split_nibbles};
+pub use pack::Packed;
 pub use product::{Affine, Input, Product, multiply};
 pub use search::best_scales;
 pub use team::Team;

@@ -15,6 +15,7 @@
 //! A 4-bit line holds 8: the first 4 in the low nibbles, the next 4 in the high ones.
 //! A float panel is one line of `P x f32` for each column.
 
+use crate::interleave::Interleave;
 use crate::storage::Storage;
 use crate::{BLOCK, Bits, FloatMatrix, GROUP, HALF_BLOCK, Kernel, Precision, QuantizedMatrix, Scales};
 use half::f16;
@@ -58,12 +59,12 @@ impl Layout {
     }
 
     /// Bytes of codes for each lane in a panel.
-    fn code_bytes(self, cols: usize) -> usize {
+    pub fn code_bytes(self, cols: usize) -> usize {
         self.bits.bytes(cols.next_multiple_of(self.span.min(BLOCK)))
     }
 
     /// Bytes for each lane in a panel.
-    fn lane_bytes(self, cols: usize) -> usize {
+    pub fn lane_bytes(self, cols: usize) -> usize {
         cols.div_ceil(self.span) * self.header() + self.code_bytes(cols)
     }
 }
@@ -73,68 +74,27 @@ impl Packed {
     pub fn quantized(kernel: Kernel, matrix: &QuantizedMatrix, rows: Range<usize>, activations: Precision) -> Packed {
         assert!(matrix.block.is_multiple_of(HALF_BLOCK) && matrix.cols > 0 && rows.end <= matrix.rows);
         let whole = matrix.block.is_multiple_of(BLOCK);
-        let coarse = whole && activations == Precision::Per128 && kernel.folds();
-        let folds = if coarse { fold_scales(matrix, rows.clone()) } else { None };
-        let folded = folds.is_some();
-        let half_scales = !folded && matches!(matrix.scales, Scales::F16(_));
-        let span = if folded {
-            GROUP
-        } else if whole {
-            BLOCK
-        } else {
-            HALF_BLOCK
+        let coarse = whole && activations == Precision::Per128 && kernel.folds() && matrix.zero_points.is_none();
+        let pack = |span: usize, activations: Precision| {
+            let half_scales = span != GROUP && matches!(matrix.scales, Scales::F16(_));
+            let layout = Layout { bits: matrix.bits, half_scales, span };
+            let mut storage =
+                Storage::zeroed(rows.len().next_multiple_of(kernel.panel()) * layout.lane_bytes(matrix.cols));
+            kernel.run(Interleave { matrix, rows: rows.clone(), layout, out: storage.bytes_mut() })?;
+            let zero_terms =
+                matrix.zero_points.as_ref().map(|_| zero_terms(matrix, rows.clone(), span, kernel.panel()));
+            Some(Packed {
+                kernel,
+                rows: rows.len(),
+                cols: matrix.cols,
+                layout: Some(layout),
+                activations,
+                storage,
+                zero_terms,
+            })
         };
-        let layout = Layout { bits: matrix.bits, half_scales, span };
-
-        let (lanes, steps) = (kernel.panel(), matrix.cols.div_ceil(layout.span));
-        let (panels, step_bytes) = (rows.len().div_ceil(lanes), lanes * layout.step_bytes());
-        let panel_bytes = lanes * layout.lane_bytes(matrix.cols);
-        let mut storage = Storage::zeroed(panels * panel_bytes);
-        let mut zero_terms = matrix.zero_points.as_ref().map(|_| vec![0.0; panels * steps * lanes]);
-        let blocks: Vec<usize> = (0..steps).map(|step| step * span / matrix.block).collect();
-        let (per_row, header_bytes, mut quads) = (matrix.blocks_per_row(), lanes * layout.header(), Vec::new());
-        for (panel, records) in storage.bytes_mut().chunks_exact_mut(panel_bytes).enumerate() {
-            for (lane, row) in (rows.start + panel * lanes..rows.end).take(lanes).enumerate() {
-                let (index, blocks) = (panel * lanes + lane, blocks.iter().map(|block| row * per_row + block));
-                let headers = records.chunks_mut(step_bytes);
-                match (&folds, &matrix.scales) {
-                    (Some(folds), _) => {
-                        for (header, &(scale, factors)) in headers.zip(&folds[index * steps..]) {
-                            header.as_chunks_mut().0[lane] = scale.to_le_bytes();
-                            if layout.has_factors() {
-                                header.as_chunks_mut().0[lanes + lane] = factors.map(|factor| factor as u8);
-                            }
-                        }
-                    }
-                    (None, Scales::F16(scales)) => headers
-                        .zip(blocks.clone())
-                        .for_each(|(header, block)| header.as_chunks_mut().0[lane] = scales[block].to_le_bytes()),
-                    (None, Scales::F32(scales)) => headers
-                        .zip(blocks.clone())
-                        .for_each(|(header, block)| header.as_chunks_mut().0[lane] = scales[block].to_le_bytes()),
-                }
-                let (codes, words) = (
-                    matrix.row_codes(row)[..layout.code_bytes(matrix.cols)].as_chunks().0,
-                    &mut records.as_chunks_mut().0[header_bytes / 4 + lane..],
-                );
-                quads.clear();
-                match matrix.bits {
-                    Bits::Four => quads.extend(codes.iter().map(|&quad| split_nibbles(quad))),
-                    Bits::Eight => quads.extend_from_slice(codes),
-                }
-                for (words, quads) in words.chunks_mut(step_bytes / 4).zip(quads.chunks(matrix.bits.bytes(span) / 4)) {
-                    quads.iter().enumerate().for_each(|(line, &quad)| words[line * lanes] = quad);
-                }
-                if let Some(terms) = &mut zero_terms {
-                    for (step, block) in blocks.enumerate() {
-                        let shift = matrix.zero_point(block) - f32::from(matrix.bits.middle());
-                        terms[(panel * steps + step) * lanes + lane] = shift * matrix.scales.get(block);
-                    }
-                }
-            }
-        }
-        let activations = if folded { activations } else { activations.min(Precision::Per32) };
-        Packed { kernel, rows: rows.len(), cols: matrix.cols, layout: Some(layout), activations, storage, zero_terms }
+        let unfolded = || pack(if whole { BLOCK } else { HALF_BLOCK }, activations.min(Precision::Per32));
+        coarse.then(|| pack(GROUP, activations)).flatten().or_else(unfolded).expect("only folding can fail")
     }
 
     /// Packs `rows` of a float matrix.
@@ -223,42 +183,15 @@ impl fmt::Debug for Packed {
     }
 }
 
-/// Reorders eight nibbles so that the first four are the bytes' low ones.
-#[inline]
-pub fn split_nibbles(quad: [u8; 4]) -> [u8; 4] {
-    let x = u32::from_le_bytes(quad);
-    let swap = (x ^ (x >> 8)) & 0x0000_ff00;
-    let x = x ^ swap ^ (swap << 8);
-    let swap = (x ^ (x >> 4)) & 0x00f0_00f0;
-    (x ^ swap ^ (swap << 4)).to_le_bytes()
-}
-
-/// Each group's scale and its blocks' multiples of it, if all of them fold without loss.
-fn fold_scales(matrix: &QuantizedMatrix, rows: Range<usize>) -> Option<Vec<(f32, [i8; 4])>> {
-    if matrix.zero_points.is_some() {
-        return None;
-    }
-    let mut folds = Vec::new();
-    for first_block in rows.map(|row| row * matrix.blocks_per_row()) {
-        for start in (0..matrix.cols).step_by(GROUP) {
-            let scales: [f32; 4] = std::array::from_fn(|block| {
-                matrix.scales.get(first_block + (start + block * BLOCK).min(matrix.cols - 1) / matrix.block)
-            });
-            folds.push(match matrix.bits {
-                Bits::Four => common_factor(scales)?,
-                Bits::Eight => scales.iter().all(|&s| s == scales[0]).then_some((scales[0], [1; 4]))?,
-            });
+fn zero_terms(matrix: &QuantizedMatrix, rows: Range<usize>, span: usize, lanes: usize) -> Vec<f32> {
+    let steps = matrix.cols.div_ceil(span);
+    let mut terms = vec![0.0; rows.len().next_multiple_of(lanes) * steps];
+    for (index, row) in rows.enumerate() {
+        for step in 0..steps {
+            let block = row * matrix.blocks_per_row() + step * span / matrix.block;
+            let shift = matrix.zero_point(block) - f32::from(matrix.bits.middle());
+            terms[(index / lanes * steps + step) * lanes + index % lanes] = shift * matrix.scales.get(block);
         }
     }
-    Some(folds)
-}
-
-fn common_factor(scales: [f32; 4]) -> Option<(f32, [i8; 4])> {
-    let largest = scales.iter().fold(0.0f32, |max, scale| max.max(scale.abs()));
-    // Halving the unit doubles every factor, so a largest factor under 8 is never needed.
-    (8..=15u8).rev().find_map(|factor| {
-        let unit = largest / f32::from(factor);
-        let factors = scales.map(|scale| (scale / unit + 0.5f32.copysign(scale)) as i8);
-        (factors.map(|factor| f32::from(factor) * unit) == scales).then_some((unit, factors))
-    })
+    terms
 }

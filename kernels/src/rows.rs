@@ -1,4 +1,4 @@
-//! Operations on whole rows: norms, rotary embedding, joins and softmax.
+//! Operations on whole rows: norms, rotary embedding, sums, joins and softmax.
 
 use crate::math::decay;
 use crate::simd::{Job, Simd};
@@ -63,16 +63,63 @@ fn moment<S: Simd, const SQUARE: bool>(s: S, x: &[f32], centre: f32) -> f32 {
     (s.sum((sums[0] + sums[1]) + (sums[2] + sums[3])) + tail) / x.len() as f32
 }
 
-/// `x * cos + [-x₂, x₁] * sin`, where `x₁` and `x₂` are the halves of `x`.
-#[inline]
-pub fn rotate(x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
-    let half = x.len() / 2;
-    let ((x1, x2), (out1, out2)) = (x.split_at(half), out.split_at_mut(half));
-    let (x2, out2, cos1, cos2) = (&x2[..half], &mut out2[..half], &cos[..half], &cos[half..2 * half]);
-    let (sin1, sin2) = (&sin[..half], &sin[half..2 * half]);
-    for i in 0..half {
-        out1[i] = x1[i] * cos1[i] - x2[i] * sin1[i];
-        out2[i] = x2[i] * cos2[i] + x1[i] * sin2[i];
+/// For each row of `out`, `x * cos + [-x₂, x₁] * sin`, where `x₁` and `x₂` are the halves of `x`. `rows` gives
+/// `[x, cos, sin]`.
+pub fn rotate<'a>(kernel: Kernel, rows: impl Iterator<Item = [&'a [f32]; 3]>, depth: usize, out: &mut [f32]) {
+    kernel.run(Rotate { rows, depth, out });
+}
+
+struct Rotate<'a, Rows> {
+    rows: Rows,
+    depth: usize,
+    out: &'a mut [f32],
+}
+
+impl<'a, Rows: Iterator<Item = [&'a [f32]; 3]>> Job for Rotate<'_, Rows> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let half = self.depth / 2;
+        for (out, inputs) in self.out.chunks_exact_mut(self.depth).zip(self.rows) {
+            let [(x1, x2), (cos1, cos2), (sin1, sin2)] = inputs.map(|row| (&row[..half], &row[half..][..half]));
+            let (out1, out2) = out[..2 * half].split_at_mut(half);
+            for at in (0..half).step_by(S::LANES) {
+                let (x1, x2) = (s.read(x1, at), s.read(x2, at));
+                s.write(out1, at, x1 * s.read(cos1, at) - x2 * s.read(sin1, at));
+                s.write(out2, at, x2 * s.read(cos2, at) + x1 * s.read(sin2, at));
+            }
+        }
+    }
+}
+
+/// Adds `other` to `out`, or multiplies by it, with `other` repeated to the length of `out`.
+pub fn combine(kernel: Kernel, team: &Team, multiply: bool, other: &[f32], out: &mut [f32]) {
+    assert!(out.len().is_multiple_of(other.len()));
+    team.rows(out, 1, 16, &|first, out| kernel.run(Combine { multiply, other, first: first % other.len(), out }));
+}
+
+struct Combine<'a> {
+    multiply: bool,
+    other: &'a [f32],
+    /// Where in `other` the first value of `out` finds its own.
+    first: usize,
+    out: &'a mut [f32],
+}
+
+impl Job for Combine<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Combine { multiply, other, mut first, mut out } = self;
+        while let Some(run) = out.split_off_mut(..out.len().min(other.len() - first)).filter(|run| !run.is_empty()) {
+            let other = &other[std::mem::take(&mut first)..][..run.len()];
+            for at in (0..run.len()).step_by(S::LANES) {
+                let (a, b) = (s.read(run, at), s.read(other, at));
+                s.write(run, at, if multiply { a * b } else { a + b });
+            }
+        }
     }
 }
 

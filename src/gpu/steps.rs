@@ -6,7 +6,7 @@ use super::Gpu;
 use super::device::Shader;
 use super::weights::{self, Uploaded};
 use super::workspace::{Value, Workspace};
-use crate::ops::{Attention, Cache, Concat, Linear, Lookup, Norm, Projection, Rotary, View};
+use crate::ops::{Attention, Cache, Combine, Concat, Linear, Lookup, Norm, Projection, Rotary, View};
 use crate::weight::Weight;
 use tract_core::internal::*;
 use tract_core::ops::array::Slice;
@@ -57,6 +57,9 @@ pub fn fit(model: &TypedModel, node: &TypedNode) -> Fit {
 
 /// As `shaders/elements.wgsl` numbers them.
 fn operation(op: &dyn TypedOp) -> Option<usize> {
+    if let Some(op) = op.downcast_ref::<Combine>() {
+        return Some(1 + usize::from(op.multiply));
+    }
     let TypedBinOp(op, _) = op.downcast_ref()?;
     [op.is::<Add>(), op.is::<Mul>()].iter().position(|&is| is).map(|at| at + 1)
 }

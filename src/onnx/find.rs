@@ -20,8 +20,9 @@ impl Document {
             Finder { file: &file, sites: Sites::default(), uses: HashMap::new(), position: 0, activations };
         finder.graph(&file.graph, Scope::new());
         let mut document = Document { sites: finder.sites.into_list(), uses: finder.uses, file };
-        document.mark_other_uses();
-
+        if document.sites.iter().any(|site| site.as_float().is_some()) {
+            document.mark_other_uses();
+        }
         Ok(document)
     }
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache;
+mod combine;
 mod concat;
 mod control;
 mod filter;
@@ -14,6 +15,7 @@ mod view;
 
 pub use attention::Attention;
 pub use cache::Cache;
+pub use combine::Combine;
 pub use concat::Concat;
 pub use control::{Body, If, Loop};
 pub use filter::{Depthwise, Filter};

@@ -2,11 +2,13 @@
 
 use super::{View, floats, floats_mut, op, output, with_team};
 use tract_core::internal::*;
+use tract_quant_kernels::Kernel;
 use tract_quant_kernels::rows::rotate;
 
 /// Its inputs are the values, the cosines and the sines.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
+    pub kernel: Kernel,
     /// One for each input. Each has a matrix of one row for each row of the output.
     pub views: [View; 3],
     pub shape: TVec<TDim>,
@@ -29,7 +31,7 @@ impl EvalOp for Rotary {
                 let (values, starts) = &operands[input];
                 starts.after(first).map(|start| &values[start..][..depth])
             });
-            out.chunks_mut(depth).zip(x).zip(cos).zip(sin).for_each(|(((out, x), cos), sin)| rotate(x, cos, sin, out));
+            rotate(self.kernel, x.zip(cos).zip(sin).map(|((x, cos), sin)| [x, cos, sin]), depth, out);
         };
         with_team(|team| team.rows(floats_mut(&mut out), depth, 48, &some_rows));
         Ok(tvec!(out.into()))

@@ -95,6 +95,16 @@ proptest! {
     #![proptest_config(config(40))]
 
     #[test]
+    fn sums_and_products(seed: u64, multiply: bool, swapped: bool, ones: [bool; 2], width in 1..70usize) {
+        let mut g = Graph::new(seed);
+        let x = g.input(&[2, 5, width], &["batch", "length"]);
+        let names = [if ones[0] { "" } else { "batch" }, if ones[1] { "" } else { "length" }];
+        let other = g.input(&[if ones[0] { 1 } else { 2 }, if ones[1] { 1 } else { 5 }, width], &names);
+        let y = g.op(if multiply { "Mul" } else { "Add" }, &if swapped { [&*other, &x] } else { [&*x, &other] });
+        check(g.output(&y), &[(if multiply { "QuantMul" } else { "QuantAdd" }, 1)]);
+    }
+
+    #[test]
     fn epilogues(seed: u64, kind in 0..6usize, gated: bool, residual: bool, rectified: bool, rows in 1..20usize) {
         let mut g = Graph::new(seed);
         let x = g.input(&[2, rows, 24], &["batch", "length"]);

@@ -7,8 +7,10 @@
 use super::tiled::{PAD, Products, Tile, tile_lines};
 use super::{Attention, Task};
 use crate::buffer::Scratch;
+use crate::lanes::across;
 use crate::math::{ROUGH, halving};
 use crate::simd::{Job, Simd};
+use crate::tile::Strided;
 use std::ops::Range;
 
 /// The RMS rounding error of a score, in nats, past which queries are left to the float path. Most
@@ -37,7 +39,7 @@ pub struct Rounded {
     /// `[key][depth]`
     keys: Scratch,
     key_scales: Scratch,
-    /// `[vector of columns][key / 4][lane][4]`
+    /// `[panel of columns][key / 4][lane][4]`
     values: Scratch,
     value_scales: Scratch,
     value_means: Scratch,
@@ -47,6 +49,7 @@ pub struct Rounded {
     key_step: f32,
     key_length: f32,
     key_means: Scratch,
+    peaks: Scratch,
     inverses: Scratch,
 }
 
@@ -71,78 +74,108 @@ impl Rounded {
     #[inline(always)]
     fn round_keys<S: Simd>(&mut self, s: S, task: &Task) {
         let Attention { keys, depth, .. } = *task.attention;
-        let means = self.key_means.lines::<S, 1>(s, depth.div_ceil(S::LANES)).as_flattened_mut();
-        means.fill(s.splat(0.0));
-        for key in 0..keys {
-            let k = task.k.row(key, depth);
-            for (index, mean) in means.iter_mut().enumerate() {
-                *mean = s.mul_add(s.read(k, index * S::LANES), s.splat(1.0 / keys as f32), *mean);
+        let room = self.len.next_multiple_of(S::LANES);
+        let (means, peaks) = (self.key_means.take(depth), self.peaks.lines::<S, 1>(s, room).as_flattened_mut());
+        let (mut squares, mut steps) = (s.splat(0.0), s.splat(0.0));
+        peaks.fill(s.splat(TINY));
+        for at in (0..depth).step_by(S::PANEL) {
+            let (k, len) = (task.k.skip(0, at), S::PANEL.min(depth - at));
+            let [mean, _] = columns(s, k, keys, len);
+            s.write(means, at, mean[0]);
+            s.write(means, at + S::LANES, mean[1]);
+            for (key, peak) in peaks[..keys].iter_mut().enumerate() {
+                let [a, b] = centred(s, k.row(key, len), mean);
+                *peak = s.reinterpret(s.imax(s.bits(*peak), s.imax(s.magnitude(a), s.magnitude(b))));
+                squares = squares + s.mul_add(a, a, b * b);
             }
         }
-        let (scales, inverses) = (self.key_scales.take(self.len), self.inverses.take(self.len));
-        let (mut squares, mut steps, top) = (s.splat(0.0), s.splat(0.0), (middle::<S>() - 1) as f32);
-        for (key, scale) in scales.iter_mut().enumerate() {
-            let (k, mut largest, mut square) = (task.k.row(key.min(keys - 1), depth), s.splat(TINY), s.splat(0.0));
-            for (index, &mean) in means.iter().enumerate() {
-                let x = s.read(k, index * S::LANES) - mean;
-                (largest, square) = (s.max(s.reinterpret(s.magnitude(x)), largest), s.mul_add(x, x, square));
-            }
-            (*scale, squares) = (s.largest(largest), squares + square);
-        }
-        for at in (0..self.len).step_by(S::LANES) {
-            let scale = s.read(scales, at) * s.splat(top.recip());
-            s.write(scales, at, scale);
-            s.write(inverses, at, s.splat(1.0) / scale);
+        let (scales, inverses) = (self.key_scales.take(room), self.inverses.take(room));
+        for (index, peaks) in peaks.chunks_exact(S::LANES).enumerate() {
+            let scale = across::<S, true>(s, peaks) / s.splat((middle::<S>() - 1) as f32);
+            s.write(scales, index * S::LANES, scale);
+            s.write(inverses, index * S::LANES, s.splat(1.0) / scale);
             steps = s.mul_add(scale, scale, steps);
         }
-        (self.key_step, self.key_length) = (s.sum(steps) / self.len as f32, s.sum(squares) / self.len as f32);
-        // The last vector of a key runs on into the next key, which is written later.
+        (self.key_step, self.key_length) = (s.sum(steps) / keys as f32, s.sum(squares) / keys as f32);
+
+        // The last vector of a key runs on into the keys after it, so it is written first.
         let stride = depth.next_multiple_of(PAD);
         let bytes = self.keys.take::<u8>(self.len * stride + S::BYTES);
-        for (key, &inverse) in inverses.iter().enumerate() {
-            let k = task.k.row(key.min(keys - 1), depth);
-            for (part, means) in means.chunks(4).enumerate() {
+        for at in (0..depth).step_by(S::BYTES).rev() {
+            let (k, len) = (task.k.skip(0, at), S::BYTES.min(depth - at));
+            let mut mean = [s.splat(0.0); 4];
+            for (index, mean) in mean.iter_mut().enumerate() {
+                *mean = s.read(means, at + index * S::LANES);
+            }
+            for (key, &inverse) in inverses[..keys].iter().enumerate() {
                 let mut codes = [s.isplat(0); 4];
-                for (index, code) in codes.iter_mut().enumerate() {
-                    if let Some(&mean) = means.get(index) {
-                        let x = s.read(k, part * S::BYTES + index * S::LANES) - mean;
-                        *code = s.round(s.mul_add(x, s.splat(inverse), s.splat((middle::<S>() - 128) as f32)));
-                    }
+                for (code, x) in codes.iter_mut().zip(centred(s, k.row(key, len), mean)) {
+                    *code = s.round(s.mul_add(x, s.splat(inverse), s.splat((middle::<S>() - 128) as f32)));
                 }
-                let to = &mut bytes[key * stride + part * S::BYTES..][..S::BYTES];
+                let to = &mut bytes[key * stride + at..][..S::BYTES];
                 // SAFETY: the slice is a vector long.
                 unsafe { s.istore(to.as_mut_ptr(), s.xor(s.narrow(codes), s.isplat(SIGN_BITS))) };
             }
+        }
+        for key in keys..self.len {
+            bytes.copy_within((keys - 1) * stride..keys * stride, key * stride);
+            scales[key] = scales[keys - 1];
         }
     }
 
     #[inline(always)]
     fn round_values<S: Simd>(&mut self, s: S, task: &Task) {
         let Attention { keys, value_depth, .. } = *task.attention;
-        let width = value_depth.next_multiple_of(S::LANES.max(PAD));
+        let width = value_depth.next_multiple_of(S::PANEL);
         let (scales, means) = (self.value_scales.take(width), self.value_means.take(width));
-        let quads = self.values.lines::<S, 1>(s, width / S::LANES * self.len / 4).as_flattened_mut();
-        for (at, quads) in (0..width).step_by(S::LANES).zip(quads.chunks_exact_mut(self.len / 4)) {
-            let (mut sum, mut low, mut high) = (s.splat(0.0), s.splat(f32::MAX), s.splat(f32::MIN));
-            for key in 0..keys {
-                let value = s.read(task.v.row(key, value_depth), at);
-                (sum, low, high) = (sum + value, s.min(value, low), s.max(value, high));
+        let quads = self.values.lines::<S, 2>(s, width / S::PANEL * self.len / 4);
+        for (at, quads) in (0..width).step_by(S::PANEL).zip(quads.chunks_exact_mut(self.len / 4)) {
+            let (v, len) = (task.v.skip(0, at), S::PANEL.min(value_depth - at));
+            let [mean, mut inverse] = columns(s, v, keys, len);
+            for half in 0..2 {
+                let scale = s.max(s.splat(TINY), inverse[half]) / s.splat(limit::<S>());
+                s.write(means, at + half * S::LANES, mean[half]);
+                s.write(scales, at + half * S::LANES, scale);
+                self.key_length += 0.0 * s.sum(mean[half] + scale);
+                inverse[half] = s.splat(1.0) / scale;
             }
-            let mean = sum / s.splat(keys as f32);
-            let scale = s.max(s.splat(TINY), s.max(high - mean, mean - low)) / s.splat(limit::<S>());
-            s.write(means, at, mean);
-            s.write(scales, at, scale);
-            self.key_length += 0.0 * s.sum(mean + scale);
-            let inverse = s.splat(1.0) / scale;
             for (index, quad) in quads.iter_mut().enumerate() {
-                let mut four = [mean; 4];
-                for (key, value) in (4 * index..).zip(&mut four) {
-                    *value = s.read(task.v.row(key.min(keys - 1), value_depth), at) - mean;
+                let mut four = [[mean[0]; 4]; 2];
+                for byte in 0..4 {
+                    [four[0][byte], four[1][byte]] = centred(s, v.row((4 * index + byte).min(keys - 1), len), mean);
                 }
-                *quad = s.reinterpret(signed_bytes(s, four, inverse));
+                for half in 0..2 {
+                    quad[half] = s.reinterpret(signed_bytes(s, four[half], inverse[half]));
+                }
             }
         }
     }
+}
+
+/// The means of up to a panel of columns, and how far their values stray from them.
+#[inline(always)]
+fn columns<S: Simd>(s: S, x: Strided<f32>, rows: usize, len: usize) -> [[S::F; 2]; 2] {
+    let [zero, mut low, mut high] = [[s.splat(0.0); 2], [s.splat(f32::MAX); 2], [s.splat(f32::MIN); 2]];
+    let mut mean = zero;
+    for row in 0..rows {
+        for (half, x) in centred(s, x.row(row, len), zero).into_iter().enumerate() {
+            (mean[half], low[half], high[half]) = (mean[half] + x, s.min(x, low[half]), s.max(x, high[half]));
+        }
+    }
+    for half in 0..2 {
+        mean[half] = mean[half] / s.splat(rows as f32);
+        high[half] = s.max(high[half] - mean[half], mean[half] - low[half]);
+    }
+    [mean, high]
+}
+
+/// The first vectors of `x`, less the means.
+#[inline(always)]
+fn centred<S: Simd, const N: usize>(s: S, x: &[f32], mut means: [S::F; N]) -> [S::F; N] {
+    for (index, mean) in means.iter_mut().enumerate() {
+        *mean = if index * S::LANES < x.len() { s.read(x, index * S::LANES) - *mean } else { s.splat(0.0) };
+    }
+    means
 }
 
 /// Rounds four vectors of 0 to 255, into the four bytes of each lane.
@@ -227,8 +260,8 @@ impl Products for Rounded {
         keys: Range<usize>,
         first: usize,
     ) -> Tile<S::F, N> {
-        let values = &self.values.get()[(first / S::LANES * self.len + keys.start) * S::LANES + first % S::LANES * 4..];
-        tile::<S, N, false>(s, values, [4, S::BYTES], &weights[..weights.len() / 4], [s.splat(0.0); N])
+        let values = &self.values.get()[(first / S::PANEL * self.len + keys.start) * S::PANEL + first % S::PANEL * 4..];
+        tile::<S, N, false>(s, values, [4, 2 * S::BYTES], &weights[..weights.len() / 4], [s.splat(0.0); N])
     }
 
     #[inline(always)]

@@ -2,8 +2,8 @@
 
 use super::Task;
 use super::tiled::PAD;
-use super::transpose::transpose;
 use crate::buffer::Scratch;
+use crate::lanes::transpose;
 use crate::simd::Simd;
 use crate::tile::Strided;
 use std::ops::Range;

@@ -5,7 +5,6 @@ mod float;
 mod integer;
 mod mask;
 mod tiled;
-mod transpose;
 
 use crate::buffer::{Disjoint, Scratch};
 use crate::simd::{Job, Simd};

@@ -5,9 +5,9 @@
 //! for each query: `N` vectors.
 
 use super::mask::{self, HIDDEN};
-use super::transpose::transpose;
 use super::{Attention, Task};
 use crate::buffer::Scratch;
+use crate::lanes::transpose;
 use crate::math::decay;
 use crate::simd::{Job, MAX_LANES, Simd};
 use crate::tile::Strided;

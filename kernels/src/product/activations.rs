@@ -4,6 +4,7 @@
 
 use super::Input;
 use crate::buffer::Scratch;
+use crate::lanes::across;
 use crate::simd::{Job, MAX_LANES, Simd};
 use crate::tile::Strided;
 use crate::window::Lines;
@@ -146,21 +147,4 @@ fn round_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], inverse: f
         out[first..first + len].copy_from_slice(&bytes[..len]);
     }
     s.reinterpret(sum)
-}
-
-/// In each lane, the `LARGEST` or the sum of the integer lanes of the vector with its index.
-#[inline(always)]
-fn across<S: Simd, const LARGEST: bool>(s: S, vectors: &[S::F]) -> S::F {
-    let mut left = [s.splat(0.0); MAX_LANES];
-    left[..S::LANES].copy_from_slice(vectors);
-    for round in 1..S::LANES.ilog2() + 1 {
-        for index in 0..MAX_LANES / 2 {
-            if index < S::LANES >> round {
-                let [a, b] = s.zip(left[index], left[index + (S::LANES >> round)]);
-                left[index] =
-                    s.reinterpret(if LARGEST { s.imax(s.bits(a), s.bits(b)) } else { s.iadd(s.bits(a), s.bits(b)) });
-            }
-        }
-    }
-    left[0]
 }

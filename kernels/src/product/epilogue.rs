@@ -4,13 +4,13 @@
 
 use super::Affine;
 use crate::Activation;
-use crate::simd::{Job, MAX_LANES, Simd, prefetch};
+use crate::simd::{Job, Simd, prefetch};
 use std::ops::Range;
 
 /// Where one panel's sums go, and what is done to them.
 pub struct Destination<'a> {
-    factors: [f32; 2 * MAX_LANES],
-    bias: [f32; 2 * MAX_LANES],
+    factors: Option<&'a [f32]>,
+    bias: Option<&'a [f32]>,
     activation: Activation,
     /// What the results are multiplied by, in rows that are a panel wide.
     pub gate: Option<&'a [f32]>,
@@ -30,16 +30,14 @@ pub struct Rows {
     pub ahead: usize,
 }
 
-impl Destination<'_> {
+impl<'a> Destination<'a> {
     /// # Safety
     /// While it lives, nothing else may use `out`, whose rows must be as long as `cols`.
     #[inline(always)]
-    pub unsafe fn new(affine: &Affine, cols: Range<usize>, out: Rows) -> Self {
-        let (mut factors, mut bias) = ([1.0; 2 * MAX_LANES], [0.0; 2 * MAX_LANES]);
-        for (padded, values) in [(&mut factors, affine.factors), (&mut bias, affine.bias)] {
-            if let Some(values) = values {
-                padded[..cols.len()].copy_from_slice(&values[cols.clone()]);
-            }
+    pub unsafe fn new(affine: &Affine<'a>, cols: Range<usize>, out: Rows) -> Self {
+        let [factors, bias] = [affine.factors, affine.bias].map(|values| Some(&values?[cols.clone()]));
+        for values in [factors, bias].into_iter().flatten() {
+            [0, 16, values.len() - 1].into_iter().for_each(|at| prefetch(values.as_ptr().wrapping_add(at).cast()));
         }
         let (activation, len) = (affine.activation, cols.len());
         Destination { factors, bias, activation, gate: None, residual: false, rectify: false, out, len }
@@ -84,9 +82,9 @@ impl<const WHOLE: bool> Job for Epilogue<'_, WHOLE> {
         let (rows, len) = if WHOLE { (S::ROWS, S::PANEL) } else { (1, to.len) };
         assert!(self.first < to.out.count && rows <= to.out.count - self.first);
         let (tile, sums) = (&mut tile[..2 * rows], &self.sums[..rows * S::PANEL]);
+        let (factors, bias) = (columns(s, to.factors, len, 1.0), columns(s, to.bias, len, 0.0));
         for (index, y) in tile.iter_mut().enumerate() {
-            let at = index % 2 * S::LANES;
-            *y = s.mul_add(s.read(sums, index * S::LANES), s.read(&to.factors, at), s.read(&to.bias, at));
+            *y = s.mul_add(s.read(sums, index * S::LANES), factors[index % 2], bias[index % 2]);
         }
         to.activation.apply(s, tile);
         if let Some(gate) = to.gate {
@@ -107,4 +105,10 @@ impl<const WHOLE: bool> Job for Epilogue<'_, WHOLE> {
             s.write(out, S::LANES, s.max(floor, second));
         }
     }
+}
+
+#[inline(always)]
+fn columns<S: Simd>(s: S, values: Option<&[f32]>, len: usize, default: f32) -> [S::F; 2] {
+    let Some(values) = values else { return [s.splat(default); 2] };
+    [s.read(&values[..len], 0), s.read(&values[..len], S::LANES)]
 }

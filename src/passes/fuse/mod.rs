@@ -6,6 +6,7 @@
 mod attention;
 mod attention_output;
 mod broadcast;
+mod combine;
 mod concat;
 mod epilogue;
 mod filter;
@@ -37,7 +38,8 @@ pub const RULES: &[(&str, Rule)] = &[
 ];
 
 /// Rules that would hide from calibration and decoding what they look for, and so wait until a graph is to be run.
-pub const LAST_RULES: &[(&str, Rule)] = &[("prologue", prologue::absorb), ("concat", concat::detect)];
+pub const LAST_RULES: &[(&str, Rule)] =
+    &[("prologue", prologue::absorb), ("concat", concat::detect), ("combine", combine::detect)];
 
 pub fn fuse(model: &mut TypedModel, rules: &[(&str, Rule)], kernel: Kernel) -> TractResult<()> {
     for (name, rule) in rules {

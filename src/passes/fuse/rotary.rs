@@ -7,7 +7,7 @@ use tract_core::ops::array::{Slice, TypedConcat};
 use tract_core::ops::math::{Add, Mul, Neg};
 use tract_quant_kernels::Kernel;
 
-pub fn detect(_: Kernel, model: &TypedModel, node: &TypedNode) -> TractResult<Option<TypedModelPatch>> {
+pub fn detect(kernel: Kernel, model: &TypedModel, node: &TypedNode) -> TractResult<Option<TypedModelPatch>> {
     rule_if!(is_f32(node));
     let found = operands::<Add>(node).find_map(|(straight, crossed)| {
         let (x, sin) = operands::<Mul>(model.node(crossed.node))
@@ -23,7 +23,7 @@ pub fn detect(_: Kernel, model: &TypedModel, node: &TypedNode) -> TractResult<Op
     );
     let traced = inputs.map(|input| trace(model, input, View::rows(shape), None));
     let inputs = traced.each_ref().map(|traced| traced.0);
-    replace(model, node, node, Rotary { views: traced.map(|traced| traced.1), shape: shape.to_tvec() }, &inputs)
+    replace(model, node, node, Rotary { kernel, views: traced.map(|traced| traced.1), shape: shape.to_tvec() }, &inputs)
 }
 
 /// The `x` of `concat(-x₂, x₁)`.

@@ -1,4 +1,4 @@
-//! Turning rows into lanes, and back.
+//! Work across lanes, done for a square of vectors at a time.
 
 use crate::buffer::Scratch;
 use crate::simd::{Job, MAX_LANES, Simd};
@@ -54,4 +54,21 @@ impl Job for Transpose<'_> {
             }
         }
     }
+}
+
+/// In each lane, the `LARGEST` or the sum of the integer lanes of the vector with its index.
+#[inline(always)]
+pub fn across<S: Simd, const LARGEST: bool>(s: S, vectors: &[S::F]) -> S::F {
+    let mut left = [s.splat(0.0); MAX_LANES];
+    left[..S::LANES].copy_from_slice(vectors);
+    for round in 1..S::LANES.ilog2() + 1 {
+        for index in 0..MAX_LANES / 2 {
+            if index < S::LANES >> round {
+                let [a, b] = s.zip(left[index], left[index + (S::LANES >> round)]);
+                left[index] =
+                    s.reinterpret(if LARGEST { s.imax(s.bits(a), s.bits(b)) } else { s.iadd(s.bits(a), s.bits(b)) });
+            }
+        }
+    }
+    left[0]
 }
