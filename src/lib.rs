@@ -27,7 +27,10 @@
 //! # Ok::<(), TractError>(())
 //! ```
 
-#![cfg_attr(not(feature = "quantize"), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(feature = "quantize"),
+    allow(dead_code, unused_imports, reason = "loading shares its modules with quantizing")
+)]
 
 // Each group of modules imports only from the groups above it.
 
@@ -84,7 +87,6 @@ pub use decoder::{Decoder, Sampler};
 pub use format::Format;
 pub use graph::{Signature, input_names, output_names};
 pub use inspect::{Inspection, WeightInfo, files_of, inspect};
-
 #[cfg(feature = "quantize")]
 pub use plan::{Calibration, Options};
 pub use progress::{Progress, Silent};

@@ -7,7 +7,6 @@ use crate::stored::Stored;
 use crate::weight::{Arithmetic, Values, Weight};
 use bytes::Bytes;
 use rayon::ThreadPool;
-
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};

@@ -15,7 +15,6 @@ use crate::ops::{Linear, floats};
 use crate::passes::{Replacement, swap_op, weights};
 use crate::progress::Progress;
 use crate::samples::Sample;
-
 use rayon::prelude::*;
 use tract_core::internal::*;
 use tract_quant_kernels::{BLOCK, FloatMatrix, GROUP, Input, Precision};
@@ -129,7 +128,6 @@ pub fn walk(
 struct Walk<'a> {
     rig: &'a Rig,
     targets: &'a [Option<Target<'a>>],
-
     /// For each sample, the float graph and the quantized one.
     passes: Vec<[Pass; 2]>,
     caution: Caution,

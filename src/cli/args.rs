@@ -7,9 +7,7 @@ use tract_quant::kernels::Kernel;
 use tract_quant::prelude::TractResult;
 use tract_quant::{Device, Format, Settings};
 
-/// Quantize ONNX models to 4 bits, and run them fast.
-///
-/// A MODEL is a path, or hf://OWNER/REPO/PATH for a file on huggingface.co.
+/// Quantize ONNX models to 4 bits, and run them fast
 #[derive(Parser)]
 #[command(name = "tract-quant", version)]
 pub struct Cli {
@@ -108,6 +106,7 @@ pub struct LabMatvec {
 
 #[derive(Args)]
 pub struct Quantize {
+    /// An ONNX or NNEF file, a safetensors checkpoint, or hf://OWNER/REPO/PATH
     pub model: PathBuf,
     /// An .onnx or .nnef.tar file or, for a safetensors checkpoint, a .gguf file [default: NAME.q4.onnx beside the model]
     #[arg(short, long)]
@@ -141,6 +140,7 @@ pub struct Quantize {
 
 #[derive(Args)]
 pub struct Inspect {
+    /// An ONNX or NNEF file, a safetensors checkpoint, or hf://OWNER/REPO/PATH
     pub model: PathBuf,
     /// The size of a symbolic dimension, for counting multiply-adds
     #[arg(long, value_name = "NAME=N", value_parser = pair::<usize>)]
@@ -149,6 +149,7 @@ pub struct Inspect {
 
 #[derive(Args)]
 pub struct Run {
+    /// An ONNX or NNEF file, or hf://OWNER/REPO/PATH
     pub model: PathBuf,
     /// An .npz file with an array for each input, or a folder of them
     #[arg(short, long, value_name = "SAMPLES")]
@@ -162,7 +163,9 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Compare {
+    /// The model to judge by, usually the float one
     pub reference: PathBuf,
+    /// The model to judge
     pub model: PathBuf,
     /// An .npz file, a text file, or a folder of .npz files or images [default: generated inputs]
     #[arg(short, long, value_name = "SAMPLES")]
@@ -181,6 +184,7 @@ pub struct Compare {
 
 #[derive(Args)]
 pub struct Bench {
+    /// An ONNX or NNEF file, or hf://OWNER/REPO/PATH
     pub model: PathBuf,
     /// An .npz file [default: a generated input]
     #[arg(short, long, value_name = "FILE")]
@@ -199,7 +203,9 @@ pub struct Bench {
 
 #[derive(Args)]
 pub struct Generate {
+    /// An ONNX or NNEF file, or hf://OWNER/REPO/PATH
     pub model: PathBuf,
+    /// The text to continue. No chat template is applied
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: String,
     /// The most tokens to add

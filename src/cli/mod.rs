@@ -217,8 +217,13 @@ fn generate(args: &args::Generate, stream: bool, bars: &Bars) -> TractResult<Out
         tract_quant::text::generate(&mut decoder, &tokenizer, &mut sampler, &args.prompt, args.tokens, &mut show)?;
     let pace = generation.tokens_per_s.map_or(String::new(), |pace| format!(" at {pace:.1}/s"));
     let (read, rate, wrote) = (generation.prompt_tokens, generation.prompt_tokens_per_s, generation.tokens);
-    let warnings =
-        stream.then(|| format!("read {read} tokens at {rate:.0}/s, wrote {wrote}{pace}")).into_iter().collect();
+    let silent = "the model ended the text at once. A chat model needs its template in the prompt, as in \
+        $'<|im_start|>user\\nHello<|im_end|>\\n<|im_start|>assistant\\n'";
+    let warnings = [
+        stream.then(|| format!("read {read} tokens at {rate:.0}/s, wrote {wrote}{pace}")),
+        (wrote == 0 && args.tokens > 0).then(|| silent.into()),
+    ];
+    let warnings = warnings.into_iter().flatten().collect();
     Ok(Outcome { warnings, ..Outcome::new(json!(generation), String::new()) })
 }
 

@@ -5,7 +5,6 @@ use super::forms::{Decoder, site_name};
 use super::proto::Node;
 use super::tensor::{FLOAT, UINT8, is_nibbles};
 use super::{DOMAIN, MICROSOFT};
-
 use tract_quant_kernels::{Bits, HALF_BLOCK, Precision, QuantizedMatrix};
 
 /// A node's weight, under the name of its site, and the type that the node computes in.

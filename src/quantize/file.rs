@@ -11,7 +11,6 @@ use crate::progress::{Progress, Silent};
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-
 use tract_core::internal::*;
 use tract_quant_kernels::Precision;
 

@@ -3,7 +3,6 @@
 use crate::graph::{Graph, int, ints};
 use crate::{Folder, config, error, plain};
 use proptest::prelude::*;
-
 use tract_quant::tract_onnx::pb::{AttributeProto, GraphProto, NodeProto, ValueInfoProto};
 use tract_quant::{Format, Options, Quantize, Settings};
 

@@ -45,7 +45,8 @@ macro_rules! inline {
 
 impl Simd for Portable {
     const LANES: usize = LANES;
-    const ROWS: usize = if LANES == 4 { 4 } else { 6 };
+    // Every build carries this kernel, and taller tiles would add 200 kB to it.
+    const ROWS: usize = if LANES == 4 { 2 } else { 6 };
     const SATURATES: bool = false;
     const SIGNED: bool = false;
 

@@ -32,18 +32,22 @@ proptest! {
     #[test]
     fn attention_matches_the_reference(
         seed: u64,
-        queries in prop_oneof![1..10usize, 48..110usize],
-        keys in prop_oneof![0..20usize, 48..150usize],
+        queries in prop_oneof![1..10usize, 10..110usize],
+        keys in prop_oneof![0..20usize, 20..150usize, 250..270usize],
         depth in prop::sample::select(vec![1usize, 6, 32, 70]),
         value_depth in prop::sample::select(vec![3usize, 32, 72]),
         hidden in prop::sample::select(vec![None, Some(f32::MIN), Some(f32::NEG_INFINITY)]),
+        padded: bool,
         sharpness in prop::sample::select(vec![3.0f32, 300.0]),
     ) {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let (q, k, v) = (noise(rng, queries * 4 * depth), noise(rng, 2 * keys * depth), noise(rng, keys * 2 * value_depth));
-        // A causal mask with a bias, whose first row hides every key.
+        // One row that hides padding, or a causal mask with a bias, whose first row hides every key.
+        let (kept, zeros) = (rng.usize(..=keys), rng.usize(..=keys));
         let mask = hidden.map(|hidden| {
-            (0..queries * keys).map(|at| if at % keys < at / keys { rng.f32() } else { hidden }).collect::<Vec<_>>()
+            let seen = |at: usize| at % keys < if padded { kept } else { at / keys * 3 };
+            let value = |at| if !seen(at) { hidden } else if at % keys < zeros { 0.0 } else { rng.f32() };
+            (0..queries * keys).map(value).collect::<Vec<_>>()
         });
         let heads: Vec<Head> =
             (0..4).map(|h| Head { q: h * depth, k: h / 2 * keys * depth, v: h / 2 * value_depth, mask: 0 }).collect();
@@ -51,7 +55,7 @@ proptest! {
             q: Operand { values: &q, stride: 4 * depth },
             k: Operand { values: &k, stride: depth },
             v: Operand { values: &v, stride: 2 * value_depth },
-            mask: mask.as_ref().map(|values| Operand { values, stride: keys }),
+            mask: mask.as_ref().map(|values| Operand { values, stride: if padded { 0 } else { keys } }),
             heads: &heads,
             interleaved: 1 << rng.usize(0..3),
             queries,
