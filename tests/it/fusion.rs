@@ -215,6 +215,22 @@ proptest! {
         let model = tract_quant::load_bytes(g.bytes()).unwrap();
         prop_assert_eq!(["QuantDepthwise", "QuantMaxPool", "MoveAxis"].map(|op| count(model.model(), op)), [1, 1, 2]);
     }
+
+    #[test]
+    fn what_follows_a_last_convolution(seed: u64, kind in 0..4usize, rank in 1..3usize, shared: bool) {
+        let mut g = Graph::new(seed);
+        let x = g.input(&[2, 3, 9, 8][..2 + rank], &["batch"]);
+        let convolved = g.with_weight("Conv", &x, &[5, 3, 3, 3][..2 + rank]);
+        let scaled = g.with_weight("Mul", &convolved, &[5, 1, 1][..1 + rank]);
+        let active = activation(&mut g, &scaled, kind);
+        let pooled = g.node("MaxPool", &[&active], vec![ints("kernel_shape", &[2, 2][..rank])]);
+        let y = g.op("Flatten", &[&pooled]);
+        if shared {
+            check(g.output(&y).output(&active), &[]);
+        } else {
+            check(g.output(&y), &[("QuantMaxPool", 1), ("Max", 0), ("Mul", 0), ("QuantMul", 0)]);
+        }
+    }
 }
 
 #[test]

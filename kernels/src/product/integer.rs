@@ -5,7 +5,7 @@
 
 use super::PanelJob;
 use super::chunk::Records;
-use super::steps::{Decoded, Steps, Stream, blocks};
+use super::steps::{Decoded, Fetching, Steps, Stream, blocks};
 use crate::simd::{Job, Simd, prefetch};
 use crate::tile::with_rows;
 use crate::{BLOCK, Bits, GROUP, HALF_BLOCK};
@@ -13,9 +13,6 @@ use std::ops::Range;
 
 /// Weights of each row that are decoded at a time: 24 KiB on AVX-512.
 const STRETCH: usize = 768;
-
-/// How far ahead a streaming tile prefetches, in bytes: four pages.
-const LOOKAHEAD: usize = 16 << 10;
 
 pub struct IntegerPanel<'a> {
     pub job: PanelJob<'a>,
@@ -48,8 +45,9 @@ impl IntegerPanel<'_> {
         let (&PanelJob { weights, panel, to, .. }, x) = (&self.job, self.x);
         let (stream, rows, cols) = (Stream::<BITS, SPAN>::new(weights, panel), x.rows.len(), weights.cols());
         if rows <= S::ROWS {
-            let ahead = Prefetch { from: stream.start.wrapping_add(LOOKAHEAD), stride: stream.step_bytes };
-            let tile = Tile { weights: stream, x, len: cols, out: self.job.sums.as_mut_ptr(), add: false, ahead };
+            let ahead = Prefetch { from: stream.start, stride: 0 };
+            let tile =
+                Tile { weights: Fetching(stream), x, len: cols, out: self.job.sums.as_mut_ptr(), add: false, ahead };
             // SAFETY: `run` checked that the activations and the sums cover this tile.
             with_rows!(rows, R => unsafe { tile.run::<S, R, SPAN>(s) });
             return self.finish(s, 0..rows, 0);
@@ -119,15 +117,7 @@ impl Job for ZeroPoints<'_> {
     }
 }
 
-/// Reorders the cache lines of each run of four pages, so that going through them in turn reads the
-/// four pages side by side. That draws a tenth more from memory than one stream does.
-#[inline(always)]
-fn interleave(address: usize) -> usize {
-    let line = address % LOOKAHEAD / 64;
-    address - address % LOOKAHEAD + line % 4 * (LOOKAHEAD / 4) + line / 4 * 64
-}
-
-/// Each step fetches the next `stride` bytes.
+/// Each step over decoded weights fetches the next `stride` bytes.
 #[derive(Clone, Copy)]
 struct Prefetch {
     from: *const u8,
@@ -165,8 +155,8 @@ impl<W: Steps> Tile<'_, W> {
             }
             for (step, &offset) in self.x.steps.iter().enumerate() {
                 let end = self.ahead.from.wrapping_add((step + 1) * self.ahead.stride);
-                while ahead < end {
-                    prefetch(if W::DECODED { ahead } else { ahead.map_addr(interleave) });
+                while W::DECODED && ahead < end {
+                    prefetch(ahead);
                     ahead = ahead.wrapping_add(64);
                 }
                 let (weights, x) = (self.weights.skip(step), rows.map(|row| row.add(offset)));

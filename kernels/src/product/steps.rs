@@ -1,7 +1,7 @@
 //! The two places that a tile reads a panel's steps from: the packed stream, and scratch.
 
 use crate::buffer::Scratch;
-use crate::simd::{Codes, Simd};
+use crate::simd::{Codes, Simd, prefetch};
 use crate::{BLOCK, GROUP, Packed};
 
 /// A position in a panel's steps.
@@ -98,6 +98,49 @@ impl<const BITS: usize, const SPAN: usize> Steps for Stream<BITS, SPAN> {
                 [s.load(self.start.cast()), s.load(self.start.add(S::BYTES).cast())]
             }
         }
+    }
+}
+
+/// A stream that asks for one line from memory as it reads another. Asking for a step's at once draws a fifth less.
+#[derive(Clone, Copy)]
+pub struct Fetching<const BITS: usize, const SPAN: usize>(pub Stream<BITS, SPAN>);
+
+impl<const BITS: usize, const SPAN: usize> Fetching<BITS, SPAN> {
+    /// In bytes. On Zen 5, half of this is a tenth slower, and twice as much is no faster.
+    const AHEAD: usize = 4096;
+
+    #[inline(always)]
+    fn fetch(self, offset: usize, len: usize) {
+        (0..len).step_by(64).for_each(|at| prefetch(self.0.start.wrapping_add(Self::AHEAD + offset + at)));
+    }
+}
+
+impl<const BITS: usize, const SPAN: usize> Codes for Fetching<BITS, SPAN> {
+    const DECODED: bool = false;
+    const NIBBLES: bool = Stream::<BITS, SPAN>::NIBBLES;
+
+    #[inline(always)]
+    unsafe fn quad<S: Simd>(self, s: S, quad: usize) -> [S::I; 2] {
+        let (offset, stride) = (quad * BITS * S::PANEL / 2, 64.max(2 * S::BYTES));
+        if offset.is_multiple_of(stride) {
+            self.fetch(self.0.header_bytes + offset, stride);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.0.quad(s, quad) }
+    }
+}
+
+impl<const BITS: usize, const SPAN: usize> Steps for Fetching<BITS, SPAN> {
+    #[inline(always)]
+    fn skip(self, steps: usize) -> Self {
+        Fetching(self.0.skip(steps))
+    }
+
+    #[inline(always)]
+    unsafe fn scales<S: Simd>(self, s: S) -> [S::F; 2] {
+        self.fetch(0, if BITS == 4 && SPAN == GROUP { 4 * S::BYTES } else { 2 * S::BYTES });
+        // SAFETY: the caller's promise.
+        unsafe { self.0.scales(s) }
     }
 }
 

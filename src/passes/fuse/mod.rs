@@ -10,6 +10,7 @@ mod combine;
 mod concat;
 mod epilogue;
 mod filter;
+mod layout;
 mod merge;
 mod norm;
 pub mod pattern;
@@ -30,6 +31,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("attention output", attention_output::absorb),
     ("norm", norm::detect),
     ("norm affine", norm::absorb),
+    ("layout", layout::sink),
     ("filter", filter::detect),
     ("bias", epilogue::absorb),
     ("reshape", reshape::hoist),
