@@ -80,7 +80,7 @@ impl<'a> Generator<'a> {
         }))
     }
 
-    /// Makes the last quarter of a lone sequence padding, if the model has a mask to say so.
+    /// Makes from a quarter to seven eighths of a lone sequence padding, if the model has a mask to say so.
     fn pad(&self, rng: &mut Rng, sample: &mut Sample, kind: Kind) -> TractResult<()> {
         let inputs = &self.interface.inputs;
         let Some((ids, rows)) = inputs
@@ -93,7 +93,8 @@ impl<'a> Generator<'a> {
         let mask =
             inputs.iter().position(|input| input.role == Role::Mask && input.fact.shape == inputs[ids].fact.shape);
         let (Some(mask), &[1, length]) = (mask, sample.inputs[ids].shape()) else { return Ok(()) };
-        let kept = length - length / 4;
+        let most = length - length / 4;
+        let kept = rng.usize((length / 8).max(4).min(most)..=most);
         for (at, mut values, filler) in
             [(ids, self.tokens(rng, rows, kept, kind), self.padding), (mask, vec![1; kept], 0)]
         {

@@ -140,12 +140,12 @@ impl Rounded {
                 inverse[half] = s.splat(1.0) / scale;
             }
             for (index, quad) in quads.iter_mut().enumerate() {
-                let mut four = [[mean[0]; 4]; 2];
-                for byte in 0..4 {
-                    [four[0][byte], four[1][byte]] = centred(s, v.row((4 * index + byte).min(keys - 1), len), mean);
+                let mut four = [mean; 4];
+                for (key, line) in (4 * index..).zip(&mut four) {
+                    *line = centred(s, v.row(key.min(keys - 1), len), mean);
                 }
                 for half in 0..2 {
-                    quad[half] = s.reinterpret(signed_bytes(s, four[half], inverse[half]));
+                    quad[half] = s.reinterpret(signed_bytes(s, four.map(|line| line[half]), inverse[half]));
                 }
             }
         }

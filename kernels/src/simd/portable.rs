@@ -4,15 +4,9 @@ use super::{Job, ROUNDER, Simd};
 use half::f16;
 use std::array::from_fn;
 
-/// Built with `--cfg portable_lanes="8"` or `"16"`, this takes the shape of AVX-VNNI or AVX-512, so
-/// that any processor can test the loops as they run there.
-const LANES: usize = if cfg!(portable_lanes = "16") {
-    16
-} else if cfg!(portable_lanes = "8") {
-    8
-} else {
-    4
-};
+/// Built with `--cfg portable_lanes="16"`, this takes the shape of AVX-512, so that any processor can test the
+/// loops as they run there.
+const LANES: usize = if cfg!(portable_lanes = "16") { 16 } else { 4 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Portable(());
