@@ -34,6 +34,6 @@ pub use math::Activation;
 pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, HALF_BLOCK, Precision, QuantizedMatrix, Scales};
 pub use pack::Packed;
 pub use product::{Affine, Input, Product, multiply};
-pub use search::best_scales;
+pub use search::{UNITS, best_multiples, best_scales};
 pub use team::Team;
 pub use window::{Axis, Window};

@@ -1,7 +1,7 @@
-//! The search for a block's best scale, with one candidate to a lane.
+//! The search for blocks' best scales, with one candidate to a lane.
 
 use crate::simd::{Job, Simd};
-use crate::{BLOCK, Bits, Kernel};
+use crate::{BLOCK, Bits, GROUP, Kernel};
 
 const CANDIDATES: usize = 16;
 
@@ -81,6 +81,68 @@ impl Job for Search<'_> {
             }
             let best = (1..CANDIDATES).fold(0, |best, index| if errors[index] < errors[best] { index } else { best });
             *scale = steps[best] * peak;
+        }
+    }
+}
+
+/// The units that [`best_multiples`] chooses among.
+pub const UNITS: usize = 32;
+
+/// Moves the 4-bit `scales` of up to a group of blocks to nearby multiples, from 1 to 15, of one of the positive
+/// `units`: those with the least squared error, weighted by `importance`.
+///
+/// The nearest multiples would often be worse. Where a few columns matter far more than the rest, a good scale is one
+/// that happens to put their weights on codes.
+pub fn best_multiples(
+    kernel: Kernel,
+    weights: &[[f32; BLOCK]],
+    importance: &[[f32; BLOCK]],
+    units: &[f32; UNITS],
+    scales: &mut [f32],
+) {
+    assert!(weights.len() == importance.len() && weights.len() == scales.len() && scales.len() <= GROUP / BLOCK);
+    kernel.run(Multiples { search: Search { bits: Bits::Four, weights, importance, scales }, units });
+}
+
+struct Multiples<'a> {
+    search: Search<'a>,
+    units: &'a [f32; UNITS],
+}
+
+impl Job for Multiples<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Multiples { search: Search { bits, weights, importance, scales }, units } = self;
+        let (low, high) = (s.splat(bits.range().0), s.splat(bits.range().1));
+        // An error's low four bits hold its factor.
+        let (mut errors, mut totals) = ([[0.0; UNITS]; GROUP / BLOCK], [0.0; UNITS]);
+        for at in (0..UNITS).step_by(S::LANES) {
+            let (unit, mut total) = (s.read(units, at), s.splat(0.0));
+            for (((block, importance), scale), errors) in weights.iter().zip(importance).zip(&*scales).zip(&mut errors) {
+                let nearest = s.float(s.round(s.min(s.splat(15.0), s.splat(scale.abs()) / unit)));
+                let mut least = s.splat(f32::MAX);
+                for offset in [-1.0, 0.0, 1.0, 2.0] {
+                    let factor = s.min(s.splat(15.0), s.max(s.splat(1.0), nearest + s.splat(offset)));
+                    let (inverse, mut sum) = (s.splat(1f32.copysign(*scale)) / (factor * unit), s.splat(1e-20));
+                    for (&x, &importance) in block.iter().zip(importance) {
+                        let exact = s.splat(x) * inverse;
+                        let error = exact - s.float(s.round(s.min(high, s.max(low, exact))));
+                        sum = s.mul_add(error * error, s.splat(importance), sum);
+                    }
+                    let step = factor * unit * s.splat(units[0].recip());
+                    let tagged = s.xor(s.and(s.bits(sum * step * step), s.isplat(!15)), s.round(factor));
+                    least = s.min(s.reinterpret(tagged), least);
+                }
+                s.write(errors, at, least);
+                total = total + least;
+            }
+            s.write(&mut totals, at, total);
+        }
+        let best = (1..UNITS).fold(0, |best, index| if totals[index] < totals[best] { index } else { best });
+        for (scale, errors) in scales.iter_mut().zip(errors).filter(|(scale, _)| **scale != 0.0) {
+            *scale = ((errors[best].to_bits() & 15) as f32 * units[best]).copysign(*scale);
         }
     }
 }

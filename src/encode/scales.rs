@@ -1,7 +1,7 @@
 //! Choosing a row's f16 scales, and rounding weights to the codes that they allow.
 
 use half::f16;
-use tract_quant_kernels::{BLOCK, Bits, GROUP, Kernel, Precision, best_scales};
+use tract_quant_kernels::{BLOCK, Bits, GROUP, Kernel, Precision, UNITS, best_multiples, best_scales};
 
 /// The smallest positive f16.
 const TINY: f32 = 5.960_464_5e-8;
@@ -30,10 +30,28 @@ impl Chooser {
             let best = &mut [0.0; RUN][..scales.len()];
             best_scales(self.kernel, self.bits, weights, importance, best);
             if self.fold {
-                best.chunks_mut(GROUP / BLOCK).for_each(|group| fold(self.bits, group));
+                let groups = weights.chunks(GROUP / BLOCK).zip(importance.chunks(GROUP / BLOCK));
+                for ((weights, importance), best) in groups.zip(best.chunks_mut(GROUP / BLOCK)) {
+                    self.fold(weights, importance, best);
+                }
             }
             scales.iter_mut().zip(best).for_each(|(scale, best)| *scale = to_f16(*best));
         }
+    }
+
+    /// Moves a group's scales to multiples of one unit.
+    fn fold(&self, weights: &[[f32; BLOCK]], importance: &[[f32; BLOCK]], scales: &mut [f32]) {
+        let largest = scales.iter().fold(0.0f32, |max, scale| max.max(scale.abs()));
+        if self.bits == Bits::Eight {
+            return scales.fill(largest);
+        }
+        // A unit of 7 significant bits, times a factor of 4 bits, is exactly an f16.
+        let units: [f32; UNITS] = std::array::from_fn(|step| {
+            let unit = (largest / (15.6 - step as f32 * 0.18)).min(4352.0);
+            let unit = f32::from_bits((unit.to_bits() + (1 << 16)) & !((1 << 17) - 1));
+            (unit / TINY).ceil().max(1.0) * TINY
+        });
+        best_multiples(self.kernel, weights, importance, &units, scales);
     }
 }
 
@@ -42,27 +60,6 @@ fn to_f16(scale: f32) -> f16 {
     let steps = scale.abs() / TINY;
     let scale = if (0.01..1024.0).contains(&steps) { (steps.ceil() * TINY).copysign(scale) } else { scale };
     f16::from_f32(scale.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()))
-}
-
-/// Moves a group's scales to the nearest multiples of one unit.
-fn fold(bits: Bits, scales: &mut [f32]) {
-    let largest = scales.iter().fold(0.0f32, |max, scale| max.max(scale.abs()));
-    if bits == Bits::Eight {
-        return scales.fill(largest);
-    }
-    let multiple = |scale: f32, unit: f32| {
-        let factor = level(Bits::Eight, scale.abs() / unit + 0.1).clamp(1.0, 15.0);
-        (factor * unit).copysign(scale)
-    };
-    // A unit of 7 significant bits, times a factor of 4 bits, is exactly an f16.
-    let units = (0..16u8).map(|step| {
-        let unit = (largest / (15.1 - f32::from(step) * 0.31)).min(4352.0);
-        let unit = f32::from_bits((unit.to_bits() + (1 << 16)) & !((1 << 17) - 1));
-        (unit / TINY).ceil().max(1.0) * TINY
-    });
-    let cost = |unit: f32| scales.iter().map(|&scale| ((multiple(scale, unit) - scale) / largest).powi(2)).sum::<f32>();
-    let (_, unit) = units.map(|unit| (cost(unit), unit)).min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are units");
-    scales.iter_mut().filter(|scale| **scale != 0.0).for_each(|scale| *scale = multiple(*scale, unit));
 }
 
 #[inline(always)]
