@@ -120,7 +120,8 @@ impl Job for Multiples<'_> {
         let (mut errors, mut totals) = ([[0.0; UNITS]; GROUP / BLOCK], [0.0; UNITS]);
         for at in (0..UNITS).step_by(S::LANES) {
             let (unit, mut total) = (s.read(units, at), s.splat(0.0));
-            for (((block, importance), scale), errors) in weights.iter().zip(importance).zip(&*scales).zip(&mut errors) {
+            for (((block, importance), scale), errors) in weights.iter().zip(importance).zip(&*scales).zip(&mut errors)
+            {
                 let nearest = s.float(s.round(s.min(s.splat(15.0), s.splat(scale.abs()) / unit)));
                 let mut least = s.splat(f32::MAX);
                 for offset in [-1.0, 0.0, 1.0, 2.0] {

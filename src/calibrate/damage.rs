@@ -1,26 +1,25 @@
-//! How much each site harms the output when it alone is quantized.
+//! How much each site harms the output when it alone is quantized, or has its activations rounded coarsely.
 
 use super::algebra::{Matrix, dot};
 use super::draw::probes;
 use super::pass::Pass;
 use super::rig::Rig;
+use crate::encode::scales::round_activations;
 use crate::evaluate::{Tally, worst_damage};
-use crate::ops::Linear;
+use crate::ops::{Linear, floats_mut};
 use crate::passes::{Replacement, swap_op, weights};
 use crate::progress::Progress;
 use crate::samples::Sample;
 use rayon::prelude::*;
 use tract_core::internal::*;
+use tract_quant_kernels::GROUP;
 
-/// The multiply-adds that all the measurements may take: about ten seconds on two cores.
+/// The multiply-adds that measuring all the weights may take: about ten seconds on two cores.
 const BUDGET: f64 = 0.8e12;
 
 /// For each site with a replacement, the KL divergence or squared relative error that it causes.
 /// Both add up over sites. With `correct_bias`, a product's mean error is first taken out, as
 /// calibration will.
-///
-/// Each measurement runs the graph from that site on. Where that would pass the budget, runs of
-/// neighbouring sites are measured together, so time stays linear in the size of the model.
 pub fn damages(
     rig: &Rig,
     samples: &[Sample],
@@ -33,16 +32,89 @@ pub fn damages(
         .filter_map(|site| Some((firsts[site]?, replacements[site].as_ref().map(|_| site)?)))
         .collect();
     sites.sort_unstable();
+    let measure = |group: &[(usize, usize)], passes: &[Pass]| {
+        let mut chosen = vec![None; replacements.len()];
+        for &(step, site) in group {
+            let replacement = replacements[site].as_ref().context("it was listed")?;
+            // A weight of its own lets go of its panels when this measurement ends.
+            let weight = replacement.weight.with(replacement.weight.values.clone());
+            let bias =
+                if correct_bias { mean_error(rig, step, passes, replacement)? } else { replacement.bias.clone() };
+            chosen[site] = Some(Replacement { weight, bias });
+        }
+        rerun(rig, group[0].0, passes, &|pass, node, done| {
+            rule_if!(weights(&*node.op).any(|weight| chosen[weight.site].is_some()));
+            let mut op = node.op.clone();
+            swap_op(&mut *op, &chosen, false);
+            pass.step(&rig.model, node, &*op, done).map(Some)
+        })
+    };
     let mut damages = vec![0.0; replacements.len()];
-    if sites.is_empty() {
-        return Ok(damages);
+    let measured = measure_each(rig, samples, &sites, BUDGET, ("ranking weights", progress), &measure)?;
+    sites.iter().zip(measured).for_each(|(&(_, site), damage)| damages[site] = damage);
+    Ok(damages)
+}
+
+/// For each of `count` sites, the damage of rounding its activations with a scale for each 128, if it can have that.
+///
+/// The size of the rounding error is no guide. On a token that always comes with the same outliers, such as BERT's
+/// `[SEP]`, it is always the same error, and at a few sites that does more harm than all the others together.
+pub fn coarse_damages(
+    rig: &Rig,
+    samples: &[Sample],
+    count: usize,
+    progress: &dyn Progress,
+) -> TractResult<Vec<Option<f64>>> {
+    let product = |step: usize| rig.model.node(rig.steps[step].0).op_as::<Linear>();
+    // A convolution rounds each pixel once, so with several taps its channels must be whole groups.
+    let foldable = |op: &Linear| {
+        let (channels, cols) = (op.channels(), op.branches[0].main.weight.cols());
+        op.groups() == 1 && channels >= GROUP && (channels == cols || channels.is_multiple_of(GROUP))
+    };
+    let steps: Vec<usize> = (0..rig.steps.len()).filter(|&step| product(step).is_some_and(foldable)).collect();
+    let measure = |group: &[usize], passes: &[Pass]| {
+        rerun(rig, group[0], passes, &|pass, node, done| {
+            rule_if!(group.iter().any(|&step| rig.steps[step].0 == node.id));
+            let mut inputs = pass.inputs(&rig.model, node)?;
+            let mut x = inputs[0].clone().into_tensor();
+            let channels = x.shape()[x.rank() - 1];
+            floats_mut(&mut x).chunks_mut(channels).flat_map(|row| row.chunks_mut(GROUP)).for_each(round_activations);
+            inputs[0] = x.into();
+            pass.step_on(inputs, node, &*node.op, done).map(Some)
+        })
+    };
+    let mut damages = vec![None; count];
+    let measured = measure_each(rig, samples, &steps, BUDGET / 2.0, ("ranking activations", progress), &measure)?;
+    for (op, damage) in steps.into_iter().filter_map(product).zip(measured) {
+        let rows: usize = op.projections().map(|projection| projection.weight.rows()).sum();
+        for weight in op.projections().map(|projection| &projection.weight) {
+            *damages[weight.site].get_or_insert(0.0) += damage * weight.rows() as f64 / rows as f64;
+        }
+    }
+    Ok(damages)
+}
+
+/// Each change's damage, as `measure` finds it from a float run of each probe.
+///
+/// A measurement runs the graph from its change on. Where that would pass the budget, runs of neighbouring changes
+/// are measured together, so time stays linear in the size of the model.
+fn measure_each<T: Sync>(
+    rig: &Rig,
+    samples: &[Sample],
+    changes: &[T],
+    budget: f64,
+    (stage, progress): (&'static str, &dyn Progress),
+    measure: &(impl Fn(&[T], &[Pass]) -> TractResult<f64> + Sync),
+) -> TractResult<Vec<f64>> {
+    if changes.is_empty() {
+        return Ok(vec![]);
     }
     // A measurement runs somewhat over half the graph.
-    let share = 0.6 * sites.len() as f64;
-    let probes = probes(rig, samples, BUDGET / share)?;
+    let share = 0.6 * changes.len() as f64;
+    let probes = probes(rig, samples, budget / share)?;
     let cost: f64 = probes.iter().map(|probe| rig.cost(probe, rig.steps.len()).macs).sum();
-    let groups: Vec<_> = sites.chunks(((cost * share / BUDGET).round() as usize).max(1)).collect();
-    progress.stage("ranking weights", groups.len() as u64);
+    let groups: Vec<_> = changes.chunks(((cost * share / budget).round() as usize).max(1)).collect();
+    progress.stage(stage, groups.len() as u64);
 
     let record = |probe: &Sample| {
         let mut pass = rig.start(probe);
@@ -53,41 +125,28 @@ pub fn damages(
         Ok(pass)
     };
     let passes: Vec<Pass> = probes.par_iter().map(record).collect::<TractResult<_>>()?;
-    let measure = |group: &&[(usize, usize)]| -> TractResult<f64> {
-        let mut chosen = vec![None; replacements.len()];
-        for &(step, site) in *group {
-            let replacement = replacements[site].as_ref().context("it was listed")?;
-            // A weight of its own lets go of its panels when this measurement ends.
-            let weight = replacement.weight.with(replacement.weight.values.clone());
-            let bias =
-                if correct_bias { mean_error(rig, step, &passes, replacement)? } else { replacement.bias.clone() };
-            chosen[site] = Some(Replacement { weight, bias });
-        }
-        let damage = rerun(rig, group[0].0, &passes, &chosen);
+    let shares = |group: &&[T]| {
+        let damage = measure(group, &passes)?;
         progress.advance(1);
-        damage
+        Ok(vec![damage / group.len() as f64; group.len()])
     };
-    let measured: Vec<f64> = groups.par_iter().with_max_len(1).map(measure).collect::<TractResult<_>>()?;
-    for (group, damage) in groups.iter().zip(measured) {
-        group.iter().for_each(|&(_, site)| damages[site] = damage / group.len() as f64);
-    }
-    Ok(damages)
+    Ok(groups.par_iter().with_max_len(1).map(shares).collect::<TractResult<Vec<_>>>()?.concat())
 }
 
-/// Computes again whatever the replacements change, from step `first` on.
-fn rerun(rig: &Rig, first: usize, passes: &[Pass], replacements: &[Option<Replacement>]) -> TractResult<f64> {
+/// Computes a node in another way, or gives `None` to leave it as it is.
+type Change<'a> = &'a dyn Fn(&mut Pass, &TypedNode, &[usize]) -> TractResult<Option<()>>;
+
+/// Computes again whatever the change affects, from step `first` on.
+fn rerun(rig: &Rig, first: usize, passes: &[Pass], change: Change) -> TractResult<f64> {
     let (model, mut changed, mut tally) = (&rig.model, vec![false; rig.model.nodes().len()], Tally::new(&rig.model));
     for before in passes {
         let mut pass = before.clone();
         for (node, done) in rig.steps[first..].iter().map(|(id, done)| (model.node(*id), done)) {
-            if weights(&*node.op).any(|weight| replacements[weight.site].is_some()) {
-                let mut op = node.op.clone();
-                swap_op(&mut *op, replacements, false);
-                pass.step(model, node, &*op, done)?;
-            } else if node.inputs.iter().any(|input| changed[input.node]) {
+            if change(&mut pass, node, done)?.is_none() {
+                if !node.inputs.iter().any(|input| changed[input.node]) {
+                    continue;
+                }
                 pass.step(model, node, &*node.op, done)?;
-            } else {
-                continue;
             }
             changed[node.id] = true;
         }

@@ -4,11 +4,11 @@ use super::algebra::{Matrix, dot, product};
 use super::feedback;
 use super::moments::Moments;
 use crate::encode::Encoded;
-use crate::encode::scales::{inverse, level};
+use crate::encode::scales::round_activations;
 use half::f16;
 use std::cell::OnceCell;
 use std::ops::Range;
-use tract_quant_kernels::{BLOCK, Bits, FloatMatrix, GROUP, Precision};
+use tract_quant_kernels::{BLOCK, FloatMatrix, Precision};
 
 /// The rows of one group of a site, rounded, with columns back in their own order.
 pub struct Fitted {
@@ -27,8 +27,8 @@ pub struct Fitter {
 /// The squared errors that each kind of rounding alone adds to a product's output.
 pub struct Noise {
     pub weights: f64,
-    pub per_32: f64,
-    pub per_128: f64,
+    /// With a scale for each 32.
+    pub activations: f64,
 }
 
 fn read(rows: Range<usize>, cols: usize, read_rows: impl Fn(Range<usize>, &mut [f32])) -> Matrix {
@@ -52,12 +52,10 @@ impl Fitter {
             let y = product(weights.view(), x.view().transpose());
             y.dot(&y)
         };
-        let [per_32, per_128] = [BLOCK, GROUP].map(|span| {
-            let mut rounding = raw.clone();
-            rounding.each_row(|_, row| row.chunks_mut(span).for_each(replace_with_rounding_error));
-            power(&rounding, &weights)
-        });
-        Noise { weights: power(raw, &error), per_32, per_128 }
+        let mut rounding = raw.clone();
+        rounding.each_row(|_, row| row.chunks_mut(BLOCK).for_each(round_activations));
+        rounding.add(-1.0, raw);
+        Noise { weights: power(raw, &error), activations: power(&rounding, &weights) }
     }
 
     /// Rounds `rows` of the matrix. `residual` is the drift of what is added to the product's output.
@@ -137,9 +135,4 @@ impl Fitter {
             activations: if won { activations } else { activations.min(Precision::Per32) },
         }
     }
-}
-
-fn replace_with_rounding_error(values: &mut [f32]) {
-    let step = values.iter().fold(0.0f32, |largest, value| largest.max(value.abs())) / 127.0;
-    values.iter_mut().for_each(|value| *value -= level(Bits::Eight, *value * inverse(step)) * step);
 }

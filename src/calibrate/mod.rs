@@ -19,7 +19,7 @@ mod walk;
 
 pub use capture::{capture, error_feedback};
 pub use compare::{Comparison, SiteDamage, compare};
-pub use damage::damages;
+pub use damage::{coarse_damages, damages};
 pub use draw::{Drawn, Likeness, draw};
 pub use rig::{Reference, Rig};
 pub use room::{Room, usual_limit};

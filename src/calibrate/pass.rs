@@ -31,13 +31,27 @@ impl Pass {
             .context("a value was dropped too soon")
     }
 
+    pub fn inputs(&self, model: &TypedModel, node: &TypedNode) -> TractResult<TVec<TValue>> {
+        node.inputs.iter().map(|&input| self.value(model, input)).collect()
+    }
+
     pub fn outputs(&self, model: &TypedModel) -> TractResult<TVec<TValue>> {
         model.outputs.iter().map(|&output| self.value(model, output)).collect()
     }
 
     /// Computes `node` with `op`. The values of the nodes in `done` are not needed after that.
     pub fn step(&mut self, model: &TypedModel, node: &TypedNode, op: &dyn TypedOp, done: &[usize]) -> TractResult<()> {
-        let inputs = node.inputs.iter().map(|&input| self.value(model, input)).collect::<TractResult<_>>()?;
+        self.step_on(self.inputs(model, node)?, node, op, done)
+    }
+
+    /// As [`Pass::step`], with other inputs.
+    pub fn step_on(
+        &mut self,
+        inputs: TVec<TValue>,
+        node: &TypedNode,
+        op: &dyn TypedOp,
+        done: &[usize],
+    ) -> TractResult<()> {
         done.iter().for_each(|&id| self.values[id] = None);
         let context = EvalContext { symbols: &self.symbols, node_id: node.id, ..EvalContext::out_of_plan() };
         let outputs = match op.state(&context)? {

@@ -17,16 +17,16 @@ use crate::progress::Progress;
 use crate::samples::Sample;
 use rayon::prelude::*;
 use tract_core::internal::*;
-use tract_quant_kernels::{BLOCK, FloatMatrix, GROUP, Input, Precision};
+use tract_quant_kernels::{BLOCK, FloatMatrix, Input, Precision};
 
 /// A site to quantize.
 pub struct Target<'a> {
     /// By scale search, in the format that it is to have. It stands wherever fitting does no better.
     pub plain: &'a Encoded,
-    /// The site's share of the damage that the finished model is expected to have, if that is known.
-    pub damage_share: Option<f64>,
-    /// Its share of the model's multiply-adds.
-    pub work_share: f64,
+    /// The site's share of the damage that the finished model is expected to have.
+    pub damage_share: f64,
+    /// Whether its activations may have a scale for each 128.
+    pub coarse: bool,
     /// A site with several users takes no bias or drift correction from one of them.
     pub shared: bool,
 }
@@ -200,13 +200,8 @@ impl Walk<'_> {
                 };
                 let mut residual =
                     residual.filter(|_| alone(site)).map(|&outlet| self.drift(outlet, &picks, rows)).transpose()?;
-                // A convolution rounds each pixel once, so its channels must be whole groups.
-                let foldable = op
-                    .geometry
-                    .as_ref()
-                    .is_none_or(|spec| cols == spec.input_channels || spec.input_channels.is_multiple_of(GROUP));
                 let activations = match op.groups() {
-                    1 => choose_activations(&fitters[0].noise(matrix, target.plain), target, foldable && cols >= GROUP),
+                    1 => choose_activations(&fitters[0].noise(matrix, target.plain), target),
                     _ => Precision::Per32,
                 };
                 let len = rows / op.groups();
@@ -266,19 +261,12 @@ fn gather<'a>(
 
 /// A site keeps float activations if rounding them would cause this share of the model's damage.
 const FLOAT_SHARE: f64 = 0.05;
-/// It takes one scale for 128, which saves a sixth of its time, if the part that this adds to the model's damage is
-/// under this many times its part of the work.
-const COARSE_COST: f64 = 0.5;
 
-/// As coarse as is worth its error. Float is for a site whose rounded activations alone would be a good part of the
-/// model's.
-fn choose_activations(noise: &Noise, target: &Target, foldable: bool) -> Precision {
+fn choose_activations(noise: &Noise, target: &Target) -> Precision {
     // Calibration takes out over half of the weights' noise, and none of the activations'.
-    let damage = |rounding: f64, share: f64| share * rounding / (0.4 * noise.weights);
-    let coarse = damage(noise.per_128 - noise.per_32, target.damage_share.unwrap_or(target.work_share));
-    if target.damage_share.is_some_and(|share| damage(noise.per_32, share) > FLOAT_SHARE) {
+    if target.damage_share * noise.activations / (0.4 * noise.weights) > FLOAT_SHARE {
         Precision::Float
-    } else if foldable && coarse < COARSE_COST * target.work_share {
+    } else if target.coarse {
         Precision::Per128
     } else {
         Precision::Per32

@@ -81,3 +81,9 @@ pub fn level(bits: Bits, steps: f32) -> f32 {
 pub fn code(bits: Bits, level: f32) -> u8 {
     ((level + ROUNDER).to_bits() as u8).wrapping_add(bits.middle())
 }
+
+/// Rounds values that share a scale as a kernel would.
+pub fn round_activations(values: &mut [f32]) {
+    let step = values.iter().fold(0.0f32, |largest, value| largest.max(value.abs())) / 127.0;
+    values.iter_mut().for_each(|value| *value = level(Bits::Eight, *value * inverse(step)) * step);
+}

@@ -2,7 +2,9 @@
 
 use super::allocate::Ladder;
 use super::{Calibration, Choice, Options, Plan, Subject};
-use crate::calibrate::{Drawn, Likeness, Reference, Rig, Room, Target, damages, draw, usual_limit, walk};
+use crate::calibrate::{
+    Drawn, Likeness, Reference, Rig, Room, Target, coarse_damages, damages, draw, usual_limit, walk,
+};
 use crate::encode::Encoded;
 use crate::evaluate::{OutputError, worst_damage, worst_error};
 use crate::format::Format;
@@ -20,6 +22,10 @@ const CEILING_RELATIVE: f64 = 0.25;
 const CEILING_KL: f64 = 0.15;
 /// A classifier is unsure of pictures of nothing, and diverges about twice as far on them as on real ones.
 const CEILING_KL_DISTANT: f64 = 0.3;
+
+/// A site takes one activation scale for 128 values, which saves a sixth of its time, if the share of the model's damage
+/// that this causes is under this many times its share of the work.
+const COARSE_COST: f64 = 0.3;
 
 /// After this many rounds, every site that can be raised is.
 const ROUNDS: usize = 4;
@@ -130,16 +136,20 @@ impl<'a> Refiner<'a> {
 
     pub fn refine(self, mut choices: Vec<Choice>) -> TractResult<Plan> {
         let (options, size) = (self.options, (self.subject.size)(&choices)?);
-        let ladder = choices.iter().any(|choice| choice.free).then(|| self.ladder(&choices, size)).transpose()?;
-        match (&ladder, options.max_size, options.max_error) {
-            (Some(ladder), Some(budget), _) => self.fill(ladder, &mut choices, size, budget)?,
-            (Some(ladder), None, None) => ladder.raise_outsized(&mut choices),
+        let work = self.rig.work_shares(&self.fit[0], choices.len());
+        let ladder = &self.ladder(&choices, &work, size)?;
+        let coarse = self.coarse_costs(&choices, &work)?;
+        match (options.max_size, options.max_error) {
+            (Some(budget), _) => self.fill(ladder, &mut choices, size, budget)?,
+            (None, None) => ladder.raise_outsized(&mut choices),
             _ => {}
         }
-        let mut attempt = self.attempt(&choices, ladder.as_ref())?;
+        let mut attempt = self.attempt(&choices, ladder, &coarse)?;
         for round in 1..=ROUNDS {
             let excess = self.excess(&attempt.outputs);
-            let Some(ladder) = ladder.as_ref().filter(|_| excess > 1.0 && options.max_size.is_none()) else { break };
+            if excess <= 1.0 || options.max_size.is_some() {
+                break;
+            }
             // Only a budget of the user's is worth leaving much of a model in float for.
             let highest = if options.max_error.is_some() { Format::Float } else { Format::Q8_0 };
             if !ladder.reduce(
@@ -149,7 +159,7 @@ impl<'a> Refiner<'a> {
             ) {
                 break;
             }
-            attempt = self.attempt(&choices, Some(ladder))?;
+            attempt = self.attempt(&choices, ladder, &coarse)?;
         }
 
         let (Attempt { encoded, outputs, calibrated }, mut notes) = (attempt, vec![]);
@@ -179,16 +189,25 @@ impl<'a> Refiner<'a> {
         Ok(Plan { choices, encoded, checked: Some(checked), notes })
     }
 
-    fn ladder(&self, choices: &[Choice], size: usize) -> TractResult<Ladder> {
+    fn ladder(&self, choices: &[Choice], work: &[f64], size: usize) -> TractResult<Ladder> {
         let mut encoded: Vec<Option<Encoded>> = choices
             .iter()
             .enumerate()
-            .map(|(site, c)| c.format.bits().and(self.plain.get(site, Format::Q4_0)).cloned())
+            .map(|(site, c)| is_fitted(c).then(|| self.plain.get(site, Format::Q4_0))?.cloned())
             .collect();
         // The activations are judged apart, when each site is fitted.
         encoded.iter_mut().flatten().for_each(|encoded| encoded.matrix.activations = Precision::Float);
         let damages = damages(&self.rig, &self.fit, &self.plain.replacements(&encoded), true, self.progress)?;
-        Ok(Ladder::new(self.subject.sites, choices, &damages, &self.rig.work_shares(&self.fit[0], choices.len()), size))
+        Ok(Ladder::new(self.subject.sites, choices, &damages, work, size))
+    }
+
+    /// Each site's damage from coarse activations, over its share of the work.
+    fn coarse_costs(&self, choices: &[Choice], work: &[f64]) -> TractResult<Vec<Option<f64>>> {
+        if !choices.iter().any(is_fitted) {
+            return Ok(vec![None; choices.len()]);
+        }
+        let damages = coarse_damages(&self.rig, &self.fit, choices.len(), self.progress)?;
+        Ok(damages.into_iter().zip(work).map(|(damage, work)| Some(damage? / work)).collect())
     }
 
     /// The ladder's sizes leave out a few bytes of graph, so the result is measured.
@@ -223,14 +242,13 @@ impl<'a> Refiner<'a> {
     }
 
     /// Calibrates, and keeps the result if it beats scale search wherever it is checked.
-    fn attempt(&self, choices: &[Choice], ladder: Option<&Ladder>) -> TractResult<Attempt> {
-        let work_shares = self.rig.work_shares(&self.fit[0], choices.len());
+    fn attempt(&self, choices: &[Choice], ladder: &Ladder, coarse: &[Option<f64>]) -> TractResult<Attempt> {
+        let total = ladder.total(choices);
         let target = |(site, choice): (usize, &Choice)| {
-            let damage_share = ladder.map(|ladder| ladder.damage(site, choice.format) / ladder.total(choices));
             Some(Target {
                 plain: self.plain.get(site, choice.format)?,
-                damage_share,
-                work_share: work_shares[site],
+                damage_share: ladder.damage(site, choice.format) / total,
+                coarse: coarse[site].is_some_and(|cost| cost < COARSE_COST * total),
                 shared: self.subject.sites[site].users.len() > 1,
             })
         };
@@ -251,4 +269,9 @@ impl<'a> Refiner<'a> {
             candidates.into_iter().zip(outputs).nth(usize::from(!calibrated)).context("there are two")?;
         Ok(Attempt { encoded, outputs, calibrated })
     }
+}
+
+/// An integer scheme says for itself how to round.
+fn is_fitted(choice: &Choice) -> bool {
+    matches!(choice.format, Format::Q4_0 | Format::Q8_0)
 }

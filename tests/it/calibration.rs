@@ -29,6 +29,22 @@ fn calibration_beats_scale_search_in_files_and_in_graphs() {
 }
 
 #[test]
+fn activations_share_a_scale_over_128_unless_an_outlier_would_swamp_them() {
+    for (outlier, coarse) in [(0.0, true), (100.0, false)] {
+        let mut g = Graph::new(1);
+        let (x, mut weight) = (g.input(&[4, 512], &["batch"]), g.noise(&[512, 64], 0.2));
+        // Each value comes twice, which gives calibration something to win by.
+        let rows = g.noise(&[900, 256, 1], 1.0).broadcast_to_shape(&[900, 256, 2]).unwrap();
+        let mut rows = rows.into_shape(&[900, 512]).unwrap();
+        weight.to_plain_array_view_mut::<f32>().unwrap().index_axis_mut(tract_ndarray::Axis(0), 0).fill(0.0);
+        rows.to_plain_array_view_mut::<f32>().unwrap().index_axis_mut(tract_ndarray::Axis(1), 0).fill(outlier);
+        let y = g.with("MatMul", &x, weight);
+        let report = g.output(&y).quantize(&q4(Calibration::Samples(vec![tvec!(rows.into())]))).unwrap().0;
+        assert_eq!(report.tensors[0].weight.activations == Some("int8/128"), coarse, "{outlier}");
+    }
+}
+
+#[test]
 fn poor_samples_are_never_worse_than_none() {
     let (g, mut other) = (perceptron(128, 3), Graph::new(9));
     let searched = true_error(&g, &plain(Format::Q4_0));

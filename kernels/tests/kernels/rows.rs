@@ -2,7 +2,7 @@ use crate::product::{ACTIVATIONS, activate};
 use crate::{assert_close, config, noise, patches, random_window, team_of_three};
 use proptest::prelude::*;
 use tract_quant_kernels::rows::{Norm, divergence};
-use tract_quant_kernels::{Bits, Filter, Kernel, best_scales};
+use tract_quant_kernels::{Bits, Filter, Kernel, UNITS, best_multiples, best_scales};
 
 proptest! {
     #![proptest_config(config(60))]
@@ -58,7 +58,27 @@ fn every_kernel_finds_the_same_scales(seed: u64, four: bool) {
     prop_assert!(errors.iter().all(|found| *found <= error(peak / bits.range().0) * 1.001 && (found / errors[0] - 1.0).abs() < 1e-2));
 }
 
-#[test] fn filters_match_the_reference(seed: u64, channels in 1..90usize, activation in 0..6usize) {
+#[test]
+fn folded_scales_are_multiples_that_beat_the_nearest(seed: u64, blocks in 1..=4usize) {
+    let rng = &mut fastrand::Rng::with_seed(seed);
+    let (weights, importance) = (noise(rng, 32 * blocks), noise(rng, 32 * blocks).iter().map(|x| 30f32.powf(*x)).collect::<Vec<_>>());
+    let (units, free): ([f32; UNITS], Vec<f32>) =
+        (std::array::from_fn(|at| (36 + at) as f32 / 4096.0), noise(rng, blocks).iter().map(|x| x / 30.0 + 0.1f32.copysign(*x)).collect());
+    let error = |scales: &[f32]| -> f32 {
+        let miss = |at: usize, scale: f32| weights[at] - (weights[at] / scale).round().clamp(-8.0, 7.0) * scale;
+        (0..weights.len()).map(|at| importance[at] * miss(at, scales[at / 32]).powi(2)).sum()
+    };
+    let nearest = |unit: f32| free.iter().map(|scale| (scale / unit).round().clamp(-15.0, 15.0) * unit).collect::<Vec<_>>();
+    for kernel in Kernel::available() {
+        let mut scales = free.clone();
+        best_multiples(kernel, weights.as_chunks().0, importance.as_chunks().0, &units, &mut scales);
+        prop_assert!(units.iter().any(|unit| scales.iter().all(|scale| scale % unit == 0.0 && (scale / unit).abs() <= 15.0)));
+        prop_assert!(units.iter().all(|&unit| error(&scales) <= error(&nearest(unit)) * 1.001));
+    }
+}
+
+#[test]
+fn filters_match_the_reference(seed: u64, channels in 1..90usize, activation in 0..6usize) {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let (window, activation) = (random_window(rng), ACTIVATIONS[activation]);
         let mut x = noise(rng, 2 * window.0.iter().map(|axis| axis.input).product::<usize>() * channels);
