@@ -116,6 +116,8 @@ impl Quantize<'_> {
             }
             for ((record, scale), sum) in records.iter_mut().zip(&*scales).zip(&*numbers) {
                 record[SPAN..].copy_from_slice([*scale, *sum, 16.0 * sum].map(f32::to_ne_bytes).as_flattened());
+                // Vectorized, this loop would be scatters, which are far slower.
+                std::hint::black_box(());
             }
         }
     }

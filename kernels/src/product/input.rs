@@ -89,18 +89,19 @@ impl Job for Fetch<'_> {
         let (mut cursor, line_len) = (Cursor::new(&input.window, self.first, self.lines), width.taps * used);
         for out in rows {
             let (lines, taps, first) = cursor.advance();
+            let whole = taps.len() == width.taps && width.dilation == 1 && used == input.channels;
             for (index, line) in lines.iter().enumerate() {
                 let out = &mut out[index * line_len..][..line_len];
+                if whole && let Some(line) = line {
+                    copy(s, &input.values[(line + first) * used..][..line_len], out);
+                    continue;
+                }
                 if line.is_none() || taps.len() < width.taps {
                     out.fill(0.0);
                 }
                 let (Some(line), out) = (line, &mut out[taps.start * used..taps.end * used]) else { continue };
-                if width.dilation == 1 && used == input.channels {
-                    copy(s, &input.values[(line + first) * used..][..out.len()], out);
-                } else {
-                    for tap in 0..taps.len() {
-                        copy(s, input.pixel(line + first + tap * width.dilation), &mut out[tap * used..]);
-                    }
+                for tap in 0..taps.len() {
+                    copy(s, input.pixel(line + first + tap * width.dilation), &mut out[tap * used..]);
                 }
             }
         }
@@ -113,9 +114,12 @@ fn copy<S: Simd>(s: S, from: &[f32], to: &mut [f32]) {
     let to = &mut to[..from.len()];
     let Some(last) = from.len().checked_sub(S::LANES) else { return to.copy_from_slice(from) };
     let mut at = 0;
-    while at < last {
-        s.write(to, at, s.read(from, at));
-        at += S::LANES;
+    loop {
+        // SAFETY: both slices go on for a vector from `last`.
+        unsafe { s.store(to.as_mut_ptr().add(at), s.load(from.as_ptr().add(at))) };
+        if at == last {
+            return;
+        }
+        at = last.min(at + S::LANES);
     }
-    s.write(to, last, s.read(from, last));
 }

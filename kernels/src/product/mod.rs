@@ -18,7 +18,7 @@ use crate::buffer::{Disjoint, Scratch};
 use crate::simd::{Job, Simd};
 use crate::team::Tasks;
 use crate::{Activation, Kernel, Packed, Team};
-use activations::{SPANS, form};
+use activations::{SPANS, TRAILER, form};
 use chunk::Chunk;
 use epilogue::{Destination, Rows};
 use float::FloatPanel;
@@ -33,6 +33,8 @@ const MAX_PRODUCTS: usize = 4;
 
 /// A chunk's activations should fill about half of the smallest common second-level cache.
 const CHUNK_BYTES: usize = 300 << 10;
+/// Each chunk decodes the weights again. On Zen 5, 132 rows are up to 4% slower than this.
+const CHUNK_ROWS: usize = 204;
 
 /// `activation(x · weightsᵀ * factors + bias)`.
 #[derive(Clone, Copy, Debug)]
@@ -134,8 +136,14 @@ impl<'a> Plan<'a> {
         let work = weights.saturating_mul(rows + 8);
         let threads = team.threads(work);
 
-        let row_bytes = if floats { 4 * cols } else { cols * 11 / 8 };
-        let mut chunks = rows.div_ceil((CHUNK_BYTES / row_bytes).clamp(48, 132));
+        let (mut pixels, mut row_bytes) = ([None; SPANS.len()], if floats { 4 * cols } else { 0 });
+        for (span, scratch) in SPANS.into_iter().zip(pixel_scratch).filter(|&(span, _)| used[form(span)]) {
+            let rounded =
+                (input.window.taps() > 1).then(|| pixels::round(team, kernel, input, span, scratch)).flatten();
+            pixels[form(span)] = rounded;
+            row_bytes += if rounded.is_some() { input.used.len() } else { cols }.div_ceil(span) * (span + TRAILER);
+        }
+        let mut chunks = rows.div_ceil((CHUNK_BYTES / row_bytes).clamp(48, CHUNK_ROWS));
         // Threads that share a chunk each prepare it. Rows of their own are cheaper, where there are
         // enough to pay for each thread decoding all the weights.
         if rows >= 48 * threads || tasks < threads {
@@ -144,12 +152,6 @@ impl<'a> Plan<'a> {
         // Twelve rows are whole tiles on every kernel.
         let chunk_rows = rows.div_ceil(chunks).next_multiple_of(if chunks <= threads { 4 } else { 12 });
 
-        let mut pixels = [None; SPANS.len()];
-        for (span, scratch) in SPANS.into_iter().zip(pixel_scratch) {
-            if used[form(span)] && input.window.taps() > 1 {
-                pixels[form(span)] = pixels::round(team, kernel, input, span, scratch);
-            }
-        }
         Plan { kernel, input, products, outputs, rows, chunk_rows, work, pixels }
     }
 
