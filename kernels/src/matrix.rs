@@ -213,7 +213,10 @@ impl FloatMatrix {
         let transposed = self.row_axes.last().is_some_and(|axis| axis.1 == 1);
         let run = if transposed { SIDE } else { cols };
         for (first, out) in rows.step_by(SIDE).zip(out.chunks_mut(SIDE * cols)) {
-            let starts: [usize; SIDE] = std::array::from_fn(|row| offset(&self.row_axes, first + row));
+            let mut starts = [0; SIDE];
+            for (row, (start, _)) in (first..).zip(starts.iter_mut().zip(out.chunks(cols))) {
+                *start = offset(&self.row_axes, row);
+            }
             for (index, offsets) in self.col_offsets.chunks(run).enumerate() {
                 for (out, start) in out.chunks_mut(cols).zip(starts) {
                     for (out, offset) in out[index * run..].iter_mut().zip(offsets) {

@@ -96,6 +96,9 @@ impl<'a, Rows: Iterator<Item = [&'a [f32]; 3]>> Job for Rotate<'_, Rows> {
 /// Adds `other` to `out`, or multiplies by it, with `other` repeated to the length of `out`.
 pub fn combine(kernel: Kernel, team: &Team, multiply: bool, other: &[f32], out: &mut [f32]) {
     assert!(out.len().is_multiple_of(other.len()));
+    // A lone value is spread out first, so that its repeats are whole vectors.
+    let spread = if let [value] = other { Some([*value; 256]) } else { None };
+    let other = spread.as_ref().map_or(other, |spread| spread);
     team.rows(out, 1, 16, &|first, out| kernel.run(Combine { multiply, other, first: first % other.len(), out }));
 }
 

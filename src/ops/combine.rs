@@ -7,7 +7,7 @@ use tract_core::ops::math::{add, mul};
 use tract_quant_kernels::Kernel;
 use tract_quant_kernels::rows::combine;
 
-/// Shorter repeats are left to tract.
+/// Shorter repeats, but for a lone value, are left to tract.
 const SHORTEST: usize = 16;
 
 /// tract picks its own fast paths by the shapes that it knows beforehand, which symbolic dimensions hide.
@@ -34,7 +34,10 @@ impl EvalOp for Combine {
         }
         let (whole, part) = (inputs[0].shape(), inputs[1].shape());
         let repeated = &part[part.iter().take_while(|&&len| len == 1).count()..];
-        if whole.len() != part.len() || !whole.ends_with(repeated) || inputs[1].len() < SHORTEST {
+        if whole.len() != part.len()
+            || !whole.ends_with(repeated)
+            || (inputs[1].len() != 1 && inputs[1].len() < SHORTEST)
+        {
             return self.stock().eval(ctx, inputs);
         }
         let mut out = inputs.remove(0).into_tensor();

@@ -95,11 +95,11 @@ proptest! {
     #![proptest_config(config(40))]
 
     #[test]
-    fn sums_and_products(seed: u64, multiply: bool, swapped: bool, ones: [bool; 2], width in 1..70usize) {
+    fn sums_and_products(seed: u64, multiply: bool, swapped: bool, ones: [bool; 2], lone: bool, width in 1..70usize) {
         let mut g = Graph::new(seed);
         let x = g.input(&[2, 5, width], &["batch", "length"]);
         let names = [if ones[0] { "" } else { "batch" }, if ones[1] { "" } else { "length" }];
-        let other = g.input(&[if ones[0] { 1 } else { 2 }, if ones[1] { 1 } else { 5 }, width], &names);
+        let other = g.input(&[if ones[0] { 1 } else { 2 }, if ones[1] { 1 } else { 5 }, if lone && ones == [true; 2] { 1 } else { width }], &names);
         let y = g.op(if multiply { "Mul" } else { "Add" }, &if swapped { [&*other, &x] } else { [&*x, &other] });
         check(g.output(&y), &[(if multiply { "QuantMul" } else { "QuantAdd" }, 1)]);
     }
