@@ -147,6 +147,22 @@ fn long_products(sums: [int16x8_t; 2], a: I, b: I) -> [int16x8_t; 2] {
     }
 }
 
+/// Keeps the compiler from loading all of a step's activations first, into more registers than there are.
+#[inline(always)]
+fn in_order([[a, b], [c, d]]: &mut [[int16x8_t; 2]; 2]) {
+    // SAFETY: the template is a comment, so nothing runs.
+    unsafe {
+        asm!(
+            "/* {0:v} {1:v} {2:v} {3:v} */",
+            inout(vreg) * a,
+            inout(vreg) * b,
+            inout(vreg) * c,
+            inout(vreg) * d,
+            options(nomem, nostack, preserves_flags)
+        );
+    }
+}
+
 /// The first 64 bits of both vectors, or the second.
 #[inline(always)]
 fn halves(a: I, b: I, second: bool) -> I {
@@ -177,6 +193,9 @@ impl<const DOT: bool, const MMLA: bool> Neon<DOT, MMLA> {
                     for (row, shorts) in shorts.iter_mut().enumerate() {
                         let x = self.broadcast(x[row].add(4 * quad));
                         *shorts = [long_products(shorts[0], codes[0], x), long_products(shorts[1], codes[1], x)];
+                        if R > 2 {
+                            in_order(shorts);
+                        }
                     }
                 });
                 for (sum, &[low, high]) in sums.as_flattened_mut().iter_mut().zip(shorts.as_flattened()) {
