@@ -1,8 +1,8 @@
-//! Moving a quantized matrix's rows into the lanes of the panels that `pack.rs` describes.
+//! Moving a quantized matrix's rows into the lanes of the panels that `layout.rs` describes.
 
 use crate::buffer::Scratch;
 use crate::lanes::transpose;
-use crate::pack::Layout;
+use crate::layout::Layout;
 use crate::simd::portable::Portable;
 use crate::simd::{Job, Simd};
 use crate::tile::Strided;

@@ -14,6 +14,7 @@ mod filter;
 mod interleave;
 mod kernel;
 mod lanes;
+mod layout;
 pub mod limits;
 mod math;
 mod matrix;

@@ -1,7 +1,7 @@
 //! Attention's products in float, with the keys and values read where they lie.
 
-use super::Task;
-use super::tiled::{PAD, Products, Tile, tile_lines};
+use super::tiled::{Products, Tile, tile_lines};
+use super::{PAD, Task};
 use crate::math::{PRECISE, halving};
 use crate::simd::Simd;
 use std::ops::Range;

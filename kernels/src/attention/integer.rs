@@ -4,8 +4,8 @@
 //! added back. Each query and key has a scale, and so has each column of the values. Keys and softmax
 //! weights are the unsigned operands.
 
-use super::tiled::{PAD, Products, Tile, tile_lines};
-use super::{Attention, Task};
+use super::tiled::{Products, Tile, tile_lines};
+use super::{Attention, PAD, Task};
 use crate::buffer::Scratch;
 use crate::lanes::across;
 use crate::math::{ROUGH, halving};

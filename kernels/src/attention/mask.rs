@@ -1,7 +1,6 @@
 //! The mask of a panel of queries: what it lets them skip, and what it adds to their scores.
 
-use super::Task;
-use super::tiled::PAD;
+use super::{PAD, Task};
 use crate::buffer::Scratch;
 use crate::lanes::transpose;
 use crate::simd::Simd;

@@ -20,6 +20,9 @@ const FEW_QUERIES: usize = 4;
 /// From this many queries and keys on, rounding them to int8 pays.
 const MANY: usize = 33;
 
+/// Depths and numbers of keys are padded to a multiple of this.
+const PAD: usize = 8;
+
 /// A tensor whose rows are contiguous and lie `stride` values apart.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand<'a> {

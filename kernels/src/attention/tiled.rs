@@ -5,7 +5,7 @@
 //! for each query: `N` vectors.
 
 use super::mask::{self, HIDDEN};
-use super::{Attention, Task};
+use super::{Attention, PAD, Task};
 use crate::buffer::Scratch;
 use crate::lanes::transpose;
 use crate::math::decay;
@@ -16,9 +16,6 @@ use std::ops::Range;
 
 /// Keys whose softmax weights are relative to one peak.
 const RUN: usize = 128;
-
-/// Depths and numbers of keys are padded to a multiple of this.
-pub const PAD: usize = 8;
 
 /// The lines of a tile that are in use: AVX-512 has the registers for all.
 pub const fn tile_lines<S: Simd>() -> usize {

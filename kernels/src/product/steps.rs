@@ -21,7 +21,7 @@ pub fn blocks<const SPAN: usize>(len: usize, step: usize) -> usize {
     if SPAN > BLOCK { (len - step * SPAN).min(SPAN).div_ceil(BLOCK) } else { 1 }
 }
 
-/// Steps as `pack.rs` lays them out.
+/// Steps as `layout.rs` lays them out.
 #[derive(Clone, Copy)]
 pub struct Stream<const BITS: usize, const SPAN: usize> {
     pub start: *const u8,
