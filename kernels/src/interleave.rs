@@ -58,9 +58,9 @@ impl Job for Interleave<'_> {
                     (_, &[a, b, c, d]) => {
                         for half in 0..2 {
                             let (unit, factors) = fold(s, matrix.bits, [a, b, c, d].map(|block| scales[block][half]))?;
-                            put(s, &mut header[half * S::BYTES..], s.bits(unit));
+                            s.write_bytes(&mut header[half * S::BYTES..], s.bits(unit));
                             if layout.has_factors() {
-                                put(s, &mut header[(2 + half) * S::BYTES..], factors);
+                                s.write_bytes(&mut header[(2 + half) * S::BYTES..], factors);
                             }
                         }
                     }
@@ -74,23 +74,17 @@ impl Job for Interleave<'_> {
                             .for_each(|(to, scale)| *to = scale.to_le_bytes());
                     }
                     _ => {
-                        put(s, header, s.bits(scales[owners[0]][0]));
-                        put(s, &mut header[S::BYTES..], s.bits(scales[owners[0]][1]));
+                        s.write_bytes(header, s.bits(scales[owners[0]][0]));
+                        s.write_bytes(&mut header[S::BYTES..], s.bits(scales[owners[0]][1]));
                     }
                 }
                 for (to, &words) in step.chunks_exact_mut(S::BYTES).zip(lines.as_flattened()) {
-                    put(s, to, if matrix.bits == Bits::Four { split(s, s.bits(words)) } else { s.bits(words) });
+                    s.write_bytes(to, if matrix.bits == Bits::Four { split(s, s.bits(words)) } else { s.bits(words) });
                 }
             }
         }
         Some(())
     }
-}
-
-#[inline(always)]
-fn put<S: Simd>(s: S, to: &mut [u8], vector: S::I) {
-    // SAFETY: the slice is a vector long.
-    unsafe { s.istore(to[..S::BYTES].as_mut_ptr(), vector) }
 }
 
 /// [`split_nibbles`] in each lane.

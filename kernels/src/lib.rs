@@ -36,5 +36,6 @@ pub use matrix::{BLOCK, Bits, FloatMatrix, FloatType, GROUP, HALF_BLOCK, Precisi
 pub use pack::Packed;
 pub use product::{Affine, Input, Product, multiply};
 pub use search::{UNITS, best_multiples, best_scales};
+pub use simd::ROUNDER;
 pub use team::Team;
 pub use window::{Axis, Window};

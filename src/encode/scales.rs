@@ -1,7 +1,7 @@
 //! Choosing a row's f16 scales, and rounding weights to the codes that they allow.
 
 use half::f16;
-use tract_quant_kernels::{BLOCK, Bits, GROUP, Kernel, Precision, UNITS, best_multiples, best_scales};
+use tract_quant_kernels::{BLOCK, Bits, GROUP, Kernel, Precision, ROUNDER, UNITS, best_multiples, best_scales};
 
 /// The smallest positive f16.
 const TINY: f32 = 5.960_464_5e-8;
@@ -66,9 +66,6 @@ fn to_f16(scale: f32) -> f16 {
 pub fn inverse(scale: f32) -> f32 {
     if scale == 0.0 { 0.0 } else { scale.recip() }
 }
-
-/// Adding this rounds a small float to an integer in its low bits, in a way that vectorizes.
-const ROUNDER: f32 = 12_582_912.0;
 
 /// The integer nearest to `steps` that a code can stand for.
 #[inline(always)]

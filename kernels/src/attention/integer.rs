@@ -112,9 +112,7 @@ impl Rounded {
                 for (code, x) in codes.iter_mut().zip(centred(s, k.row(key, len), mean)) {
                     *code = s.round(s.mul_add(x, s.splat(inverse), s.splat((middle::<S>() - 128) as f32)));
                 }
-                let to = &mut bytes[key * stride + at..][..S::BYTES];
-                // SAFETY: the slice is a vector long.
-                unsafe { s.istore(to.as_mut_ptr(), s.xor(s.narrow(codes), s.isplat(SIGN_BITS))) };
+                s.write_bytes(&mut bytes[key * stride + at..], s.xor(s.narrow(codes), s.isplat(SIGN_BITS)));
             }
         }
         for key in keys..self.len {

@@ -144,8 +144,7 @@ fn round_step<S: Simd, const SPAN: usize>(s: S, values: &[f32; SPAN], inverse: f
         }
         let (codes, mut bytes, len) = (s.narrow(codes), [0u8; 4 * MAX_LANES], S::BYTES.min(SPAN));
         sum = s.dot(sum, s.isplat(0x0101_0101), codes);
-        // SAFETY: no vector is longer than the array.
-        unsafe { s.istore(bytes.as_mut_ptr(), codes) };
+        s.write_bytes(&mut bytes, codes);
         out[first..first + len].copy_from_slice(&bytes[..len]);
     }
     s.reinterpret(sum)

@@ -259,6 +259,12 @@ pub trait Simd: Copy + Send + Sync {
             self.write_part(to.get_mut(at..).unwrap_or_default(), a);
         }
     }
+    /// Writes `a` to the start of `to`, which must have room for it.
+    #[inline(always)]
+    fn write_bytes(self, to: &mut [u8], a: Self::I) {
+        // SAFETY: the slice is a vector long.
+        unsafe { self.istore(to[..Self::BYTES].as_mut_ptr(), a) }
+    }
     /// Writes less than a vector.
     #[inline(always)]
     fn write_part(self, to: &mut [f32], a: Self::F) {

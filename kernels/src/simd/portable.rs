@@ -39,7 +39,7 @@ macro_rules! inline {
 
 impl Simd for Portable {
     const LANES: usize = LANES;
-    // Every build carries this kernel, and taller tiles would add 200 kB to it.
+    // Every build carries this kernel, and each height of tile is code of its own.
     const ROWS: usize = if LANES == 4 { 2 } else { 6 };
     const SATURATES: bool = false;
     const SIGNED: bool = false;
