@@ -1,5 +1,6 @@
 //! The library and the command, from outside. Stock tract's float run is the reference.
 
+mod attention;
 mod bad_input;
 mod calibration;
 mod cli;
@@ -9,6 +10,7 @@ mod fusion;
 mod gpu;
 mod graph;
 mod hub;
+mod lengths;
 mod nnef;
 mod random_graphs;
 mod sites;

@@ -1,0 +1,1 @@
+//! Panics, turned into errors.

@@ -1,0 +1,1 @@
+//! Attention, through the fusion and the kernels.

@@ -1,0 +1,1 @@
+//! Lengths that only a run can tell.
