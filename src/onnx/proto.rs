@@ -223,6 +223,12 @@ impl Model {
         self.opset_import.iter().find(|opset| is_standard(&opset.domain)).map_or(1, |opset| opset.version)
     }
 
+    /// The version of a domain, as [`Node::domain_name`] spells it.
+    pub fn opset_of(&self, domain: &str) -> i64 {
+        let declared = self.opset_import.iter().find(|opset| opset.domain == domain);
+        if is_standard(domain) { self.opset() } else { declared.map_or(1, |opset| opset.version) }
+    }
+
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata_props.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())
     }
@@ -232,10 +238,19 @@ fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
+fn utf8(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap_or_default()
+}
+
 impl Node {
     /// The op's type if it is a standard one, else nothing.
     pub fn standard_op(&self) -> &str {
         if is_standard(&self.domain) { &self.op_type } else { "" }
+    }
+
+    /// Empty for the standard ops.
+    pub fn domain_name(&self) -> &str {
+        if is_standard(&self.domain) { "" } else { &self.domain }
     }
 
     /// Empty if it is left out.
@@ -260,6 +275,23 @@ impl Node {
         self.attribute(name).map_or(default, |attribute| attribute.f.unwrap_or(0.0))
     }
 
+    pub fn ints(&self, name: &str) -> Option<&[i64]> {
+        self.attribute(name).map(|attribute| &*attribute.ints)
+    }
+
+    pub fn floats(&self, name: &str) -> Option<&[f32]> {
+        self.attribute(name).map(|attribute| &*attribute.floats)
+    }
+
+    /// Empty if it is not UTF-8.
+    pub fn text<'a>(&'a self, name: &str, default: &'a str) -> &'a str {
+        self.attribute(name).map_or(default, |attribute| utf8(attribute.s.as_deref().unwrap_or_default()))
+    }
+
+    pub fn texts(&self, name: &str) -> Option<Vec<&str>> {
+        self.attribute(name).map(|attribute| attribute.strings.iter().map(|text| utf8(text)).collect())
+    }
+
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         self.attribute.iter().flat_map(|attribute| attribute.g.as_deref().into_iter().chain(&attribute.graphs))
     }
@@ -272,6 +304,10 @@ impl Node {
 impl Attribute {
     pub fn int(name: &str, value: i64) -> Attribute {
         Attribute { name: name.into(), kind: 2, i: Some(value), ..Attribute::default() }
+    }
+
+    pub fn float(name: &str, value: f32) -> Attribute {
+        Attribute { name: name.into(), kind: 1, f: Some(value), ..Attribute::default() }
     }
 
     pub fn ints(name: &str, values: &[i64]) -> Attribute {

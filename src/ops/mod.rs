@@ -10,7 +10,10 @@ mod late;
 mod linear;
 mod lookup;
 mod norm;
+pub mod recurrent;
 mod rotary;
+pub mod standard;
+pub mod transformer;
 mod view;
 
 pub use attention::Attention;

@@ -5,11 +5,16 @@
 
 mod control;
 mod dequantize;
+mod entry;
 mod inputs;
 mod ops;
 mod products;
+mod recurrent;
 mod sites;
+mod standard;
 mod stock;
+mod table;
+mod transformer;
 mod walk;
 mod wiring;
 

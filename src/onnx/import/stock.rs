@@ -1,7 +1,6 @@
 //! Handing a node or a tensor to tract's own ONNX importer.
 
-use super::wiring::Wiring;
-use crate::onnx::proto::Tensor as Stored;
+use crate::onnx::proto::{Node, Tensor as Stored};
 use crate::onnx::tensor::Integers;
 use prost::Message;
 use tract_onnx::model::{Onnx, ParsingContext};
@@ -11,19 +10,18 @@ use tract_onnx::tract_hir::internal::*;
 pub struct Stock {
     framework: Onnx,
     empty: pb::ModelProto,
-    opset: i64,
     template: InferenceModel,
 }
 
 impl Stock {
-    pub fn new(opset: i64, symbols: &SymbolScope) -> Stock {
+    pub fn new(symbols: &SymbolScope) -> Stock {
         let template = InferenceModel { symbols: symbols.clone(), ..InferenceModel::default() };
-        Stock { framework: tract_onnx::onnx(), empty: pb::ModelProto::default(), opset, template }
+        Stock { framework: tract_onnx::onnx(), empty: pb::ModelProto::default(), template }
     }
 
-    fn context(&self) -> ParsingContext<'_> {
+    fn context(&self, opset: i64) -> ParsingContext<'_> {
         ParsingContext {
-            onnx_operator_set_version: self.opset,
+            onnx_operator_set_version: opset,
             framework: &self.framework,
             model: &self.empty,
             parent_graphs: vec![],
@@ -40,19 +38,25 @@ impl Stock {
             None => (stored.data_type, bytes.to_vec()),
         };
         let (dims, string_data) = (stored.dims.clone(), stored.string_data.iter().map(|text| text.to_vec()).collect());
-        self.context().load_tensor(&pb::TensorProto { dims, data_type, raw_data, string_data, ..Default::default() })
+        self.context(1).load_tensor(&pb::TensorProto { dims, data_type, raw_data, string_data, ..Default::default() })
     }
 
     /// Returns the outputs that the node names.
-    pub fn wire(&self, wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
-        let node = wiring.node;
+    pub fn wire(
+        &self,
+        node: &Node,
+        opset: i64,
+        name: &str,
+        model: &mut TypedModel,
+        inputs: Vec<OutletId>,
+    ) -> TractResult<TVec<OutletId>> {
         let build = self.framework.op_register.0.get(&node.op_type);
         let build = build.with_context(|| format!("tract has no {} op", node.op_type))?;
-        let (op, _) = build(&self.context(), &pb::NodeProto::decode(&*node.encode_to_vec())?)?;
+        let (op, _) = build(&self.context(opset), &pb::NodeProto::decode(&*node.encode_to_vec())?)?;
         let (mut source, outputs) = (self.template.clone(), op.nboutputs()?);
-        let id = source.add_node(&wiring.name, op, tvec![InferenceFact::default(); outputs])?;
-        source.node_mut(id).inputs = wiring.inputs.iter().flatten().copied().collect();
+        let id = source.add_node(name, op, tvec![InferenceFact::default(); outputs])?;
+        source.node_mut(id).inputs = inputs;
         let node = source.node(id);
-        node.op.to_typed(&source, node, &mut wiring.model, &node.inputs.iter().map(|&input| (input, input)).collect())
+        node.op.to_typed(&source, node, model, &node.inputs.iter().map(|&input| (input, input)).collect())
     }
 }

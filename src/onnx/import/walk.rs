@@ -2,8 +2,8 @@
 
 use super::dequantize::dynamic_scale;
 use super::stock::Stock;
-use super::wiring::Wiring;
-use super::{ops, sites};
+use super::wiring::{Wiring, unsupported};
+use super::{ops, sites, table};
 use crate::onnx::proto::{Graph, Node, Tensor as Stored};
 use crate::onnx::tensor::is_nibbles;
 use crate::onnx::{Document, MAX_NODES};
@@ -68,13 +68,7 @@ const ARITHMETIC: [&str; 13] = [
 
 impl<'a> Importer<'a> {
     pub fn new(document: &'a Document, symbols: &'a SymbolScope) -> Importer<'a> {
-        Importer {
-            document,
-            stock: Stock::new(document.file.opset(), symbols),
-            symbols,
-            given: symbols.all_symbols(),
-            count: 0,
-        }
+        Importer { document, stock: Stock::new(symbols), symbols, given: symbols.all_symbols(), count: 0 }
     }
 
     /// Adds the graph's nodes to `target`, and returns its outputs. `scope` has its inputs.
@@ -122,8 +116,16 @@ impl<'a> Importer<'a> {
             matches!(op, "DequantizeLinear" | "Cast") || !node.input.iter().any(|name| scope.nibbles.contains(name)),
             "tract cannot compute it on 4-bit integers"
         );
-        let (name, opset) = (self.name(node), self.document.file.opset());
-        let mut wiring = Wiring { node, opset, name, model: Growing::new(self.symbols).model, inputs: tvec!() };
+        let (name, opset) = (self.name(node), self.document.file.model.opset_of(node.domain_name()));
+        let mut wiring = Wiring {
+            node,
+            opset,
+            name,
+            model: Growing::new(self.symbols).model,
+            inputs: tvec!(),
+            stock: &self.stock,
+            import,
+        };
         let mut known = HashMap::new();
         for (index, name) in node.input.iter().enumerate() {
             let outlet = match (!name.is_empty()).then(|| scope.get(name)).transpose()? {
@@ -143,15 +145,9 @@ impl<'a> Importer<'a> {
                 wiring.inputs[index] = Some(wiring.cast(x, DatumType::I64)?);
             }
         }
-        let outputs = match sites::wire(&mut wiring, &self.document.sites)?
-            .map_or_else(|| ops::wire(&mut wiring), |y| Ok(Some(y)))?
-        {
+        let outputs = match sites::wire(&mut wiring, &self.document.sites)? {
             Some(y) => tvec!(y),
-            None if node.standard_op() == "DynamicQuantizeLinear" && node.output.len() == 3 => {
-                let outputs = self.stock.wire(&mut wiring)?;
-                tvec!(outputs[0], dynamic_scale(&mut wiring)?, outputs[2])
-            }
-            None => self.stock.wire(&mut wiring)?,
+            None => import(&mut wiring)?,
         };
         let outputs: TVec<OutletId> =
             outputs.into_iter().map(|y| ops::settle_lengths(&mut wiring, y)).collect::<TractResult<_>>()?;
@@ -170,6 +166,24 @@ impl<'a> Importer<'a> {
         ops::mend(&mut wiring, &self.given);
         wiring.fold();
         outputs.into_iter().map(|y| Ok(without_needless_symbols(target.graft(&wiring.model, y, &mut known)?))).collect()
+    }
+}
+
+fn import(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
+    let node = wiring.node;
+    if let Some(entry) = table::find(node, wiring.opset) {
+        if let Some(objection) = entry.objections(node).first() {
+            return unsupported(format!("{} {objection}", node.op_type));
+        }
+        return (entry.import)(wiring);
+    }
+    match ops::wire(wiring)? {
+        Some(y) => Ok(tvec!(y)),
+        None if node.standard_op() == "DynamicQuantizeLinear" && node.output.len() == 3 => {
+            let outputs = wiring.stock()?;
+            Ok(tvec!(outputs[0], dynamic_scale(wiring)?, outputs[2]))
+        }
+        None => wiring.stock(),
     }
 }
 

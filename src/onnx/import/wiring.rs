@@ -1,6 +1,8 @@
 //! The small graph in which one ONNX node becomes tract ops.
 
-use crate::onnx::proto::Node;
+use super::entry::LATEST_OPSET;
+use super::stock::Stock;
+use crate::onnx::proto::{Attribute, Node};
 use crate::passes::wire;
 use tract_core::internal::*;
 use tract_core::ops::cast::cast;
@@ -9,14 +11,88 @@ use tract_core::optim::CONST_FOLD_MEM_BUDGET;
 /// One node, and the graph that it is wired in.
 pub struct Wiring<'a> {
     pub node: &'a Node,
+    /// The version of the node's domain.
     pub opset: i64,
     pub name: String,
     pub model: TypedModel,
     /// `None` where the node leaves one out.
     pub inputs: TVec<Option<OutletId>>,
+    pub stock: &'a Stock,
+    /// Imports another node through the table.
+    pub import: super::entry::Import,
+}
+
+/// An error that no sizes of the inputs would cure, so that the model is refused when it is loaded.
+#[derive(Debug)]
+pub struct Unsupported(pub String);
+
+impl std::fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} is not supported", self.0)
+    }
+}
+
+impl std::error::Error for Unsupported {}
+
+pub fn unsupported<T>(what: impl Into<String>) -> TractResult<T> {
+    Err(Unsupported(what.into()).into())
 }
 
 impl Wiring<'_> {
+    /// Hands the node, with `inputs` as they are now, to tract's own importer.
+    pub fn stock(&mut self) -> TractResult<TVec<OutletId>> {
+        let inputs = self.inputs.iter().flatten().copied().collect();
+        self.stock.wire(self.node, self.opset, &self.name, &mut self.model, inputs)
+    }
+
+    /// Wires a standard op of the latest opset, for an op that is a function of others.
+    pub fn onnx(&mut self, op_type: &str, inputs: &[OutletId], attribute: Vec<Attribute>) -> TractResult<OutletId> {
+        let input = vec!["x".into(); inputs.len()];
+        let node = Node { op_type: op_type.into(), input, output: vec!["y".into()], attribute, ..Node::default() };
+        let inputs = inputs.iter().copied().map(Some).collect();
+        Ok(self.nested(&node, LATEST_OPSET, inputs, self.import)?[0])
+    }
+
+    /// Wires another node in this one's graph.
+    pub fn nested(
+        &mut self,
+        node: &Node,
+        opset: i64,
+        inputs: TVec<Option<OutletId>>,
+        import: super::entry::Import,
+    ) -> TractResult<TVec<OutletId>> {
+        let name = format!("{}.{}", self.name, self.model.nodes().len());
+        let mut inner = Wiring { node, opset, name, model: std::mem::take(&mut self.model), inputs, ..*self };
+        let outputs = import(&mut inner);
+        inner.fold();
+        self.model = inner.model;
+        outputs
+    }
+
+    /// The value of an input that the op needs before the run. If this fails and the value follows from the sizes
+    /// or from a small integer input, the graph is typed again for those that arrive.
+    pub fn known(&self, index: usize) -> TractResult<Arc<Tensor>> {
+        let value = self.fact(self.input(index)?).konst.clone();
+        let plain = value.filter(|value| !value.datum_type().is_tdim() || value.cast_to::<i64>().is_ok());
+        plain.with_context(|| format!("its input {index} must be known before the run"))
+    }
+
+    /// The same for an optional list of integers.
+    pub fn known_ints(&self, index: usize) -> TractResult<Option<Vec<i64>>> {
+        rule_if!(self.optional(index).is_some());
+        Ok(Some(self.known(index)?.cast_to::<i64>()?.try_as_plain_ram()?.as_slice()?.to_vec()))
+    }
+
+    /// A length that only the run knows. The op that gives it must say that it `mints_runtime_symbols`.
+    pub fn fresh(&self) -> TDim {
+        self.model.symbols.new_with_prefix("varying").into()
+    }
+
+    /// Whether the node names this output.
+    pub fn wants(&self, output: usize) -> bool {
+        self.node.output.get(output).is_some_and(|name| !name.is_empty())
+    }
+
     pub fn input(&self, index: usize) -> TractResult<OutletId> {
         self.optional(index).with_context(|| format!("its input {index} is missing"))
     }

@@ -1,0 +1,5 @@
+//! `RNN`, `GRU` and `LSTM`.
+
+use super::entry::Entry;
+
+pub const OPS: &[Entry] = &[];

@@ -1,0 +1,1 @@
+//! Standard ONNX ops that tract lacks.

@@ -1,0 +1,1 @@
+//! Ops that the fused transformer ops of ONNX and other runtimes need.
