@@ -37,7 +37,7 @@
 // Weights, sites and blocks.
 pub mod encode;
 mod format;
-mod panic;
+pub mod panic;
 mod progress;
 mod site;
 mod weight;
