@@ -52,7 +52,7 @@ pub fn quantize_file_with(
     let options = &Options { beside: options.source().beside(input).beside, ..options.clone() };
     let stored = crate::stored::Stored::open(input)?;
     let (paths, samples) = (stored.paths(), options.source().path);
-    let inputs = || paths.iter().chain(&samples).map(PathBuf::as_path);
+    let inputs = || paths.iter().chain(&samples).chain(&options.tokenizer).map(PathBuf::as_path);
     let name = if options.dry_run { output.file_name().unwrap_or_default() } else { check_target(output, inputs())? };
     let document = match &stored {
         _ if ends_with(output, gguf::SUFFIX) => {
