@@ -22,6 +22,8 @@ pub enum Reason {
     PartialBlocks,
     /// Integers, or floats of 64 bits.
     OtherType,
+    /// Of a type that `f32` cannot hold, or that nothing here reads.
+    Unconverted,
     /// Also a graph input, which a caller may replace.
     Overridable,
     NotFinite,
@@ -48,6 +50,7 @@ impl fmt::Display for Reason {
             Reason::NotAMatrix => "a vector or a batch, not one matrix",
             Reason::PartialBlocks => "its rows are not whole blocks of 32",
             Reason::OtherType => "not f32, f16 or bf16, and converted to f32",
+            Reason::Unconverted => "cannot be converted to f32, and is copied as it is",
             Reason::Overridable => "also a graph input, which callers may override",
             Reason::NotFinite => "holds NaN or infinity",
             Reason::TooLarge => "values overflow an f16 scale",

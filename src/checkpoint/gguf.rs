@@ -1,7 +1,7 @@
 //! GGUF version 3: writing a file's header, and finding the `f32` tensors of one.
 
 use bytes::{Buf, BufMut, Bytes};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 pub const MAGIC: &[u8] = b"GGUF";
 const ALIGNMENT: usize = 32;
@@ -18,14 +18,39 @@ pub enum Kind {
     F16 = 1,
     Q4_0 = 2,
     Q8_0 = 8,
+    I8 = 24,
+    I32 = 26,
+    I64 = 27,
 }
 
-pub struct Entry<'a> {
-    pub name: &'a str,
+pub struct Entry {
+    pub name: String,
     /// With the last axis running fastest.
-    pub shape: &'a [usize],
+    pub shape: Vec<usize>,
     pub kind: Kind,
     pub len: usize,
+}
+
+/// GGML keeps a name in 64 bytes, the last of them a zero.
+const MAX_NAME: usize = 63;
+const MAX_RANK: usize = 4;
+
+/// `name` or, if it is too long, the tensor's position and as much of its end as fits. The result is not one of `taken`.
+pub fn fit_name(name: &str, position: usize, taken: &HashSet<&str>) -> String {
+    if name.len() <= MAX_NAME {
+        return name.into();
+    }
+    let shortened = (0..).map(|attempt| {
+        let mark = if attempt == 0 { format!("{position}~") } else { format!("{position}.{attempt}~") };
+        mark.clone() + &name[name.ceil_char_boundary(name.len() + mark.len() - MAX_NAME)..]
+    });
+    shortened.into_iter().find(|short| !taken.contains(&**short)).expect("names are finite")
+}
+
+/// `shape`, with as many of its first axes merged as the format needs.
+pub fn fit_shape(shape: &[usize]) -> Vec<usize> {
+    let (merged, rest) = shape.split_at(shape.len().saturating_sub(MAX_RANK - 1));
+    (!merged.is_empty()).then(|| merged.iter().product()).into_iter().chain(rest.iter().copied()).collect()
 }
 
 /// The zeros that follow the header, and each tensor.
@@ -53,8 +78,8 @@ pub fn header(metadata: &BTreeMap<String, String>, entries: &[Entry]) -> Vec<u8>
     }
     let mut offset = 0;
     for entry in entries {
-        let shape = if entry.shape.is_empty() { &[1] } else { entry.shape };
-        text(&mut out, entry.name);
+        let shape = if entry.shape.is_empty() { &[1] } else { &entry.shape[..] };
+        text(&mut out, &entry.name);
         out.put_u32_le(shape.len() as u32);
         shape.iter().rev().for_each(|&dim| out.put_u64_le(dim as u64));
         out.put_u32_le(entry.kind as u32);

@@ -135,10 +135,13 @@ impl Named {
         Some(FloatMatrix::new(self.bytes.clone(), kind, &[(self.bytes.len() / kind.size() / cols, cols)], &[(cols, 1)]))
     }
 
-    /// Its elements as little-endian `f32`, if none changes by that.
-    pub fn as_f32(&self) -> TractResult<Vec<u8>> {
+    /// Its elements as little-endian `f32`, unless tract has no such type or an integer would change.
+    pub fn as_f32(&self) -> Option<Vec<u8>> {
         let datum_type = match self.kind {
             Dtype::BOOL | Dtype::U8 => DatumType::U8,
+            Dtype::U16 => DatumType::U16,
+            Dtype::U32 => DatumType::U32,
+            Dtype::U64 => DatumType::U64,
             Dtype::I8 => DatumType::I8,
             Dtype::I16 => DatumType::I16,
             Dtype::I32 => DatumType::I32,
@@ -146,16 +149,11 @@ impl Named {
             Dtype::BF16 => DatumType::BF16,
             Dtype::F32 => DatumType::F32,
             Dtype::F64 => DatumType::F64,
-            other => bail!("tensor {:?} holds {other}, which cannot be converted", self.name),
+            _ => return None,
         };
-        let mut tensor = Tensor::zero_dt(datum_type, &[self.bytes.len() / datum_type.size_of()])?;
+        let mut tensor = Tensor::zero_dt(datum_type, &[self.bytes.len() / datum_type.size_of()]).ok()?;
         tensor.as_bytes_mut().copy_from_slice(&self.bytes);
-        let floats = tensor.cast_to::<f32>()?;
-        ensure!(
-            datum_type.is_float() || *floats.cast_to_dt(datum_type)? == tensor,
-            "tensor {:?} holds integers too large for f32",
-            self.name
-        );
-        Ok(floats.as_bytes().to_vec())
+        let floats = tensor.cast_to::<f32>().ok()?;
+        (datum_type.is_float() || *floats.cast_to_dt(datum_type).ok()? == tensor).then(|| floats.as_bytes().to_vec())
     }
 }

@@ -1,16 +1,18 @@
 //! Quantizing a safetensors checkpoint into one GGUF file, a tensor at a time.
 
 use super::{Report, finish, on_pool, take_encoded};
-use crate::checkpoint::gguf::{Entry, Kind, header, padding};
+use crate::checkpoint::gguf::{Entry, Kind, fit_name, fit_shape, header, padding};
 use crate::checkpoint::{Checkpoint, Named};
 use crate::encode::to_ggml;
 use crate::format::{FORMAT_VERSION, Format, VERSION_KEY};
-use crate::output::{Staging, check_target, folder_of};
+use crate::output::{Staging, check_target, folder_of, read_json};
 use crate::plan::{Calibration, Choice, Options, Subject, plan};
 use crate::progress::Progress;
 use crate::site::{Reason, Site};
 use crate::weight::{Values, Weight};
-use std::collections::BTreeMap;
+use safetensors::Dtype;
+use serde_json::json;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 use tract_core::internal::*;
@@ -18,32 +20,74 @@ use tract_quant_kernels::{BLOCK, FloatType};
 
 pub const SUFFIX: &str = ".gguf";
 
+/// The metadata key of the tensors that had to change to fit the format.
+const ALTERED_KEY: &str = "tract_quant.altered_tensors";
+
 fn site(index: usize, tensor: &Named) -> Site {
     let reason = match (tensor.matrix(), &tensor.shape[..]) {
         (Some(_), [_, .., cols]) if cols.is_multiple_of(BLOCK) => None,
         (Some(_), [_, .., _]) => Some(Reason::PartialBlocks),
-        (None, _) if tensor.float_type().is_none() => Some(Reason::OtherType),
+        (None, _) if tensor.float_type().is_none() => {
+            Some(if tensor.as_f32().is_some() { Reason::OtherType } else { Reason::Unconverted })
+        }
         _ => Some(Reason::NotAMatrix),
     };
     let weight =
         tensor.matrix().filter(|_| reason.is_none()).map(|matrix| Weight::new(index, 1, Values::Float(matrix)));
     // candle reads no other float types.
     let float_type = tensor.float_type().filter(|&kind| kind == FloatType::F16).unwrap_or(FloatType::F32);
-    Site { weight, reason, ..Site::skipped(&tensor.name, tensor.shape.clone(), float_type, Reason::NotAMatrix) }
+    let site = Site::skipped(&tensor.name, tensor.shape.clone(), float_type, Reason::NotAMatrix);
+    let bytes = if reason == Some(Reason::Unconverted) { tensor.bytes.len() } else { site.bytes };
+    Site { weight, reason, bytes, ..site }
 }
 
-fn entries<'a>(sites: &'a [Site], choices: &[Choice]) -> Vec<Entry<'a>> {
-    let entry = |(site, choice): (&'a Site, &Choice)| {
-        let blocks = || choice.format.bytes(site.shape.iter().product::<usize>() / BLOCK, BLOCK);
-        let (kind, len) = match (choice.format, site.float_type) {
-            (Format::Q4_0, _) => (Kind::Q4_0, blocks()),
-            (Format::Q8_0, _) => (Kind::Q8_0, blocks()),
-            (_, FloatType::F16) => (Kind::F16, site.bytes),
-            _ => (Kind::F32, site.bytes),
+/// Each tensor as it is written if it is not quantized.
+fn float_entries(checkpoint: &Checkpoint, sites: &[Site]) -> Vec<Entry> {
+    let taken: HashSet<&str> = sites.iter().map(|site| &*site.name).collect();
+    let entry = |(position, (tensor, site)): (usize, (&Named, &Site))| {
+        let kind = match (site.reason == Some(Reason::Unconverted), tensor.kind) {
+            (false, Dtype::F16) => Kind::F16,
+            (false, _) => Kind::F32,
+            (true, Dtype::I32) => Kind::I32,
+            (true, Dtype::I64) => Kind::I64,
+            (true, _) => Kind::I8,
         };
-        Entry { name: &site.name, shape: &site.shape, kind, len }
+        let shape = if kind == Kind::I8 { vec![site.bytes] } else { fit_shape(&site.shape) };
+        Entry { name: fit_name(&site.name, position, &taken), shape, kind, len: site.bytes }
     };
-    sites.iter().zip(choices).map(entry).collect()
+    checkpoint.tensors.iter().zip(sites).enumerate().map(entry).collect()
+}
+
+/// What the checkpoint said of each tensor that has another name or shape in the file, or is there as raw bytes.
+fn altered<'a>(checkpoint: &Checkpoint, entries: &'a [Entry]) -> BTreeMap<&'a str, serde_json::Value> {
+    let pairs = checkpoint.tensors.iter().zip(entries);
+    pairs
+        .filter(|(tensor, entry)| tensor.name != entry.name || tensor.shape != entry.shape || entry.kind == Kind::I8)
+        .map(|(tensor, entry)| {
+            (&*entry.name, json!({"name": tensor.name, "shape": tensor.shape, "type": tensor.type_name()}))
+        })
+        .collect()
+}
+
+fn entries(unquantized: &[Entry], choices: &[Choice]) -> Vec<Entry> {
+    let entry = |(entry, choice): (&Entry, &Choice)| {
+        let blocks = || choice.format.bytes(entry.shape.iter().product::<usize>() / BLOCK, BLOCK);
+        let (kind, len) = match choice.format {
+            Format::Q4_0 => (Kind::Q4_0, blocks()),
+            Format::Q8_0 => (Kind::Q8_0, blocks()),
+            _ => (entry.kind, entry.len),
+        };
+        Entry { name: entry.name.clone(), shape: entry.shape.clone(), kind, len }
+    };
+    unquantized.iter().zip(choices).map(entry).collect()
+}
+
+/// The `model_type` of the `config.json` beside a checkpoint, in the letters and digits that GGUF allows.
+fn architecture(checkpoint: &Path) -> TractResult<String> {
+    let config = read_json(&checkpoint.with_file_name("config.json"))?.unwrap_or_default();
+    let mut name = config["model_type"].as_str().unwrap_or_default().to_ascii_lowercase();
+    name.retain(|letter| letter.is_ascii_alphanumeric());
+    Ok(if name.is_empty() { "unknown".into() } else { name })
 }
 
 pub fn quantize(input: &Path, output: &Path, options: &Options, progress: &dyn Progress) -> TractResult<Report> {
@@ -67,8 +111,14 @@ pub fn quantize(input: &Path, output: &Path, options: &Options, progress: &dyn P
     let mut metadata: BTreeMap<_, _> =
         checkpoint.metadata.iter().map(|(key, value)| (format!("safetensors.{key}"), value.clone())).collect();
     metadata.insert(VERSION_KEY.into(), FORMAT_VERSION.to_string());
+    metadata.insert("general.architecture".into(), architecture(input)?);
+    let unquantized = float_entries(&checkpoint, &sites);
+    let altered = altered(&checkpoint, &unquantized);
+    if !altered.is_empty() {
+        metadata.insert(ALTERED_KEY.into(), json!(altered).to_string());
+    }
     let size = |choices: &[Choice]| {
-        let entries = entries(&sites, choices);
+        let entries = entries(&unquantized, choices);
         Ok(header(&metadata, &entries).len()
             + entries.iter().map(|entry| entry.len + padding(entry.len).len()).sum::<usize>())
     };
@@ -84,7 +134,13 @@ pub fn quantize(input: &Path, output: &Path, options: &Options, progress: &dyn P
         let mut plan = plan(&subject, options, progress)?;
         plan.notes = vec!["A GGUF file of tensors holds no graph: it is for a program that has the model's code, and nothing was checked.".into()];
         plan.notes.extend(checkpoint.warnings.iter().cloned());
-        let (mut report, entries) = (Report::new(&sites, &plan), entries(&sites, &plan.choices));
+        plan.notes.extend((!altered.is_empty()).then(|| {
+            format!(
+                "GGUF cannot hold the name, shape or type of {} tensors. Its key {ALTERED_KEY} lists what they were.",
+                altered.len()
+            )
+        }));
+        let (mut report, entries) = (Report::new(&sites, &plan), entries(&unquantized, &plan.choices));
         report.set_sizes(checkpoint.len(), size(&plan.choices)?);
         report.shards = Some(checkpoint.shards.len());
 
@@ -105,8 +161,8 @@ pub fn quantize(input: &Path, output: &Path, options: &Options, progress: &dyn P
                     report.record(index, plan.choices[index].format, &encoded);
                     write(&to_ggml(&encoded.matrix).context("the blocks are Q4_0 or Q8_0")?)?;
                 }
-                None if entry.kind == Kind::F16 => write(&tensor.bytes)?,
-                None => write(&tensor.as_f32().with_context(|| format!("in {shown}"))?)?,
+                None if entry.kind == Kind::F32 => write(&tensor.as_f32().context("the tensor converts to f32")?)?,
+                None => write(&tensor.bytes)?,
             }
             checkpoint.release_pages();
             progress.advance(tensor.bytes.len() as u64);

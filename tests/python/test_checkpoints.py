@@ -46,6 +46,36 @@ def test_shards_become_one_file(judge, index, kind, tolerance):
         assert judge.error({name: original.astype(np.float32)}, {name: found}) <= tolerance * blocks
 
 
+def test_tensors_that_gguf_cannot_hold_as_they_are(judge):
+    long = "ü" * 40
+    originals = {
+        f"a.{long}": noise(2, 32),
+        f"b.{long}": noise(3, 32),
+        "video": noise(2, 3, 2, 2, 32),
+        "counts": np.array([2**40 + 1, -3]),
+        "unsigned": np.array([7, 9], np.uint16),
+        "small": noise(2, 32, dtype=ml_dtypes.float8_e4m3fn),
+    }
+    save_file(originals, judge.folder / "m.safetensors")
+    (judge.folder / "config.json").write_text('{"model_type": "gpt_neox"}')
+    report = judge.command("quantize", judge.folder / "m.safetensors", "--type", "q8_0")
+    file = gguf.GGUFReader(report["files"][0])
+    altered = json.loads(file.fields["tract_quant.altered_tensors"].contents())
+    assert file.fields["general.architecture"].contents() == "gptneox" and "of 4 tensors" in report["notes"][1]
+    assert len(file.tensors) == len(originals)
+    for tensor in file.tensors:
+        assert len(tensor.name.encode()) < 64 and len(tensor.shape) <= 4
+        was = altered.get(tensor.name, {"name": tensor.name})
+        original = originals[was["name"]]
+        if tensor.tensor_type.name == "Q8_0":
+            found = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(was["shape"])
+            assert judge.error({"y": original}, {"y": found}) < 0.01
+        elif was.get("type") == "f8_e4m3":
+            assert tensor.data.tobytes() == original.tobytes()
+        else:
+            assert tensor.data.tolist() == original.tolist()
+
+
 def test_inspect_lists_tensors_and_metadata(judge, index):
     inspection = judge.command("inspect", index)
     assert inspection["metadata"] == {"format": "pt", "total_size": "5"}
