@@ -73,6 +73,11 @@ impl Archive {
 
     pub fn weight(&self, site: usize) -> TractResult<Arc<Weight>> {
         let entry = &self.entries()[site];
+        if let Some(listed) = entry.crc32 {
+            let mut checksum = crc32fast::Hasher::new();
+            self.parts(site).iter().flatten().for_each(|file| checksum.update(file));
+            ensure!(checksum.finalize() == listed, "weight {:?} is damaged: its checksum differs", entry.name);
+        }
         let values = tensors::load(entry, &self.parts(site)).with_context(|| format!("weight {:?}", entry.name))?;
         Ok(Weight::new(site, entry.groups, values))
     }

@@ -10,7 +10,7 @@ pub const NAME: &str = "tract_quant.json";
 #[derive(Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub format_version: u32,
-    /// The entries that follow this one, and a checksum of all but the weights among them.
+    /// The entries that follow this one, and a checksum of all but the weights among them, which have their own.
     pub entries: usize,
     pub crc32: u32,
     pub inputs: Vec<Signature>,
@@ -29,6 +29,8 @@ pub struct Entry {
     /// Absent for floats.
     pub bits: Option<u8>,
     pub activations: String,
+    /// Of its files, one after the other. The first release wrote none.
+    pub crc32: Option<u32>,
 }
 
 pub fn label(site: usize) -> String {

@@ -50,7 +50,7 @@ pub fn write(mut model: TypedModel, description: Description, out: impl Write) -
         _ => 1,
     };
     let entries = files.len() + used.iter().map(|weight| parts(weight)).sum::<usize>();
-    let weights = used.iter().map(|weight| entry(&sites[weight.site], weight)).collect();
+    let weights = used.iter().map(|weight| entry(&sites[weight.site], weight)).collect::<TractResult<_>>()?;
     let manifest = Manifest {
         format_version: FORMAT_VERSION,
         entries,
@@ -85,20 +85,26 @@ fn dat(tensor: &Tensor) -> TractResult<Vec<u8>> {
     Ok(bytes)
 }
 
-fn entry(site: &Site, weight: &Weight) -> Entry {
+fn entry(site: &Site, weight: &Weight) -> TractResult<Entry> {
     let (bits, activations) = match &weight.values {
         Values::Blocks(matrix) => (Some(matrix.bits as u8), matrix.activations),
         _ => (None, tract_quant_kernels::Precision::Float),
     };
     let (name, ops) = (site.name.clone(), site.ops.iter().map(|&op| op.into()).collect());
-    Entry {
+    // The manifest comes first, and holding every weight's files until then would double the memory.
+    let mut checksum = crc32fast::Hasher::new();
+    for tensor in tensors::store(&weight.values)? {
+        checksum.update(&dat(&tensor)?);
+    }
+    Ok(Entry {
         name,
         ops,
         columns: weight.cols(),
         groups: weight.groups,
         bits,
         activations: precision_name(activations).into(),
-    }
+        crc32: Some(checksum.finalize()),
+    })
 }
 
 /// Calibration leaves its biases in the products. Each becomes an addition, and joins the one that follows.

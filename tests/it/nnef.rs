@@ -4,7 +4,7 @@ use crate::bad_input::refused;
 use crate::graph::{Graph, perceptron};
 use crate::{DIGIT_INPUTS, DIGITS, Folder, error, json, plain, read_array};
 use tract_quant::prelude::*;
-use tract_quant::{Format, Options};
+use tract_quant::{Format, Options, Settings};
 
 fn write(g: &Graph, options: &Options) -> Vec<u8> {
     let folder = Folder::new();
@@ -76,6 +76,39 @@ fn a_size_budget_holds() {
     let smallest = write(&g, &plain(Format::Q4_0)).len();
     let len = write(&g, &Options { max_size: Some(smallest * 3 / 2), ..Options::default() }).len();
     assert!(smallest + 30_000 < len && len <= smallest * 3 / 2);
+}
+
+#[test]
+fn damage_to_a_weight_is_an_error() {
+    for options in [plain(Format::Q4_0), plain("int4-block32-asym".parse().unwrap())] {
+        let whole = write(&perceptron(64, 1), &options);
+        let mut archive = tar::Archive::new(&whole[..]);
+        let weights = archive.entries().unwrap().flatten().filter(|entry| entry.path_bytes().starts_with(b"weights/"));
+        let ends: Vec<u64> = weights.map(|entry| entry.raw_file_position() + entry.size()).collect();
+        assert!(ends.len() >= 2);
+        for end in ends {
+            let mut bytes = whole.clone();
+            bytes[end as usize - 2] ^= 1;
+            assert!(format!("{:#}", tract_quant::load_bytes(bytes).unwrap_err()).contains("checksum"));
+        }
+    }
+}
+
+/// `tests/data/make_first_release.py` had that release write the files, and their outputs with float activations.
+#[test]
+fn files_of_the_first_release_give_the_same_outputs() {
+    let (folder, settings) = ("tests/data/first_release", Settings { float_activations: true, ..Settings::default() });
+    let arrays = format!("{folder}/arrays.npz");
+    let inputs: TVec<TValue> = ["image", "ids"].map(|name| read_array(&arrays, name).into()).into_iter().collect();
+    for name in ["q4.onnx", "q4.nnef.tar", "int4.onnx", "int4.nnef.tar"] {
+        let path = format!("{folder}/{name}");
+        let found = settings.load(&path).unwrap().run(inputs.clone()).unwrap();
+        assert!(error(&[read_array(&arrays, name).into()], &found) < 1e-5, "{name}");
+        let inspection = json(&["inspect", &path]);
+        let formats = inspection["tensors"].as_array().unwrap().iter().map(|tensor| tensor["format"].as_str().unwrap());
+        assert_eq!(formats.filter(|format| format.starts_with(&name[..2])).count(), 3, "{name}");
+        assert_eq!(inspection["metadata"]["licence"], "kept");
+    }
 }
 
 #[test]
