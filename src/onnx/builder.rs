@@ -3,6 +3,8 @@
 use super::proto::{Attribute, Graph, Node, Tensor};
 use super::tensor::{FLOAT, INT64};
 
+pub const DOUBLE: i32 = 11;
+
 pub struct Builder {
     pub nodes: Vec<Node>,
     pub opset: i64,
@@ -51,6 +53,12 @@ impl Builder {
     }
 
     pub fn ints(&mut self, values: &[i64]) -> String {
+        if self.opset < 9 {
+            // A `Constant` holds only floats there.
+            let bytes = values.iter().flat_map(|&value| (value as f64).to_le_bytes()).collect();
+            let floats = self.constant(DOUBLE, &[values.len()], bytes);
+            return self.cast(&floats, DOUBLE, INT64);
+        }
         self.constant(INT64, &[values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
 

@@ -1,12 +1,13 @@
 //! Following constants through the nodes that only rearrange them, without copying.
 
+use super::builder::DOUBLE;
 use super::proto::{Node, Tensor};
 use super::tensor::{FLOAT, FLOAT16, INT32, INT64, float_type};
 use bytes::Bytes;
-use half::f16;
+use half::{bf16, f16};
 use std::collections::HashMap;
 use std::rc::Rc;
-use tract_quant_kernels::{FloatMatrix, QuantizedMatrix, Scales};
+use tract_quant_kernels::{FloatMatrix, FloatType, QuantizedMatrix, Scales};
 
 /// The constants that a node can see, by the names of their values.
 pub type Scope = HashMap<String, Constant>;
@@ -76,12 +77,7 @@ impl Constant {
         let input = scope.get(node.input(0))?;
         let axes = match node.standard_op() {
             "Identity" => return Some(input.clone()),
-            "Cast" => {
-                let data_type = node.int("to", 0) as i32;
-                return float_type(input.data_type)
-                    .and(float_type(data_type))
-                    .map(|_| Constant { data_type, ..input.clone() });
-            }
+            "Cast" => return input.cast(node.int("to", 0) as i32),
             "Transpose" => {
                 let rank = input.axes.len() as i64;
                 let order = node.attribute("perm").map_or_else(|| (0..rank).rev().collect(), |perm| perm.ints.clone());
@@ -93,6 +89,33 @@ impl Constant {
             _ => return None,
         };
         Some(Constant { axes, ..input.clone() })
+    }
+
+    fn cast(&self, to: i32) -> Option<Constant> {
+        let copied = |bytes: Vec<u8>| {
+            let Stored { name, shape, overridable, .. } = &*self.stored;
+            let (name, shape, data) = (name.clone(), shape.clone(), Data::Plain(to, bytes.into()));
+            let stored = Rc::new(Stored { name, shape, data, overridable: *overridable });
+            Some(Constant { stored, axes: self.axes.clone(), data_type: to })
+        };
+        // This is how a shape is written before opset 9.
+        if let (Data::Plain(DOUBLE, bytes), INT64) = (&self.stored.data, to) {
+            return copied(
+                bytes.as_chunks().0.iter().flat_map(|&x| (f64::from_le_bytes(x) as i64).to_le_bytes()).collect(),
+            );
+        }
+        let (_, kind) = (float_type(self.data_type)?, float_type(to)?);
+        let own = match &self.stored.data {
+            Data::Plain(own, bytes) if *own != to && kind != FloatType::F32 => {
+                return copied(rounded(bytes, float_type(*own)?, kind));
+            }
+            Data::Plain(own, _) => *own,
+            Data::Blocks(_) => FLOAT,
+            Data::Dequantized(weight) => weight.scales.as_ref().map_or(FLOAT, |scales| scales.data_type),
+        };
+        // Blocks may serve a product in a narrower type, whose result is rounded more than they would be.
+        // A second cast would make that rounding of theirs show.
+        [own, FLOAT, to].contains(&self.data_type).then(|| Constant { data_type: to, ..self.clone() })
     }
 
     fn expanded(&self, shape: &[i64]) -> Option<Vec<(usize, usize)>> {
@@ -181,6 +204,17 @@ impl Constant {
         let cols: Vec<_> = cols.iter().map(|&axis| self.axes[axis]).collect();
         Some(FloatMatrix::new(bytes.clone(), float_type(*data_type)?, &[self.axes[row]], &cols))
     }
+}
+
+/// Floats of one type as floats of a 16-bit one.
+fn rounded(bytes: &[u8], from: FloatType, to: FloatType) -> Vec<u8> {
+    let value = |x: &[u8]| match from {
+        FloatType::F32 => f32::from_le_bytes([x[0], x[1], x[2], x[3]]),
+        FloatType::F16 => f16::from_le_bytes([x[0], x[1]]).to_f32(),
+        FloatType::Bf16 => bf16::from_le_bytes([x[0], x[1]]).to_f32(),
+    };
+    let round = |x| if to == FloatType::F16 { f16::from_f32(x).to_le_bytes() } else { bf16::from_f32(x).to_le_bytes() };
+    bytes.chunks_exact(from.size()).map(value).flat_map(round).collect()
 }
 
 pub fn is_permutation(order: &[i64]) -> bool {

@@ -189,7 +189,10 @@ impl Core for Forms<'_> {
         let mut attributes = parts.attributes();
         let sizes = [("K", parts.cols), ("N", parts.rows), ("accuracy_level", 4)];
         attributes.extend(sizes.map(|(name, size)| Attribute::int(name, size as i64)));
-        let mut inputs = parts.after(&[x, &parts.codes]);
+        // ONNX Runtime packs constant codes at load, and takes scales that are not yet constant to be zero.
+        // Behind this node, the codes become constant at the same optimization level as the scales do.
+        let codes = builder.op("Identity", &[&parts.codes]);
+        let mut inputs = parts.after(&[x, &codes]);
         inputs.extend(parts.bias.iter().flat_map(|bias| ["", "", bias]));
         builder.node(MICROSOFT, "MatMulNBits", &inputs, attributes)
     }

@@ -19,6 +19,10 @@ pub fn product(node: &Node, scope: &Scope) -> Option<Blocks> {
     if (node.domain.as_str(), node.op_type.as_str(), node.input(4)) != (MICROSOFT, "MatMulNBits", "") {
         return None;
     }
+    // Such codes are in the order of one GPU kernel.
+    if node.int("weight_prepacked", 0) != 0 {
+        return None;
+    }
     let size = |name| usize::try_from(node.int(name, 0)).ok();
     read(scope, [0, 1, 2].map(|input| node.input(input + 1)), bits(node)?, size("block_size")?, size("N")?, size("K")?)
 }

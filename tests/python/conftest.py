@@ -8,8 +8,6 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-import onnx
-
 ort.set_default_logger_severity(3)
 
 
@@ -34,20 +32,20 @@ class Judge:
         return dict(np.load(self.folder / "out.npz"))
 
     @staticmethod
-    def theirs(model, feed, exact=False):
-        """With `exact`, ONNX Runtime fuses nothing, expands the weights and keeps the activations in float."""
-        proto = onnx.load(model)
-        graphs = [proto.graph] if exact else []
-        for attribute in (attribute for graph in graphs for node in graph.node for attribute in node.attribute):
-            if attribute.name == "accuracy_level":
-                attribute.i = 1
-            elif attribute.HasField("g"):
-                graphs.append(attribute.g)
+    def theirs(model, feed, exact=False, level="ORT_ENABLE_ALL"):
+        """With `exact`, ONNX Runtime optimizes nothing. It then expands our weights and keeps activations in float."""
         options = ort.SessionOptions()
-        if exact:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = ort.InferenceSession(proto.SerializeToString(), options)
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_DISABLE_ALL" if exact else level)
+        options.intra_op_num_threads = 1
+        session = ort.InferenceSession(model, options)
         return dict(zip([output.name for output in session.get_outputs()], session.run(None, feed), strict=True))
+
+    def at_every_level(self, model, feed):
+        """Holds each optimization level to the outputs of none, up to int8 activations, and returns those."""
+        expanded = self.theirs(model, feed, exact=True)
+        for level in ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL"]:
+            assert self.error(expanded, self.theirs(model, feed, level=level)) < 0.03, level
+        return expanded
 
     @staticmethod
     def error(expected, found):

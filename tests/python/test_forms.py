@@ -41,7 +41,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("opset", [9, 11, 21])
+@pytest.mark.parametrize("opset", [7, 8, 9, 11, 21])
 @pytest.mark.parametrize("case", CASES)
 def test_each_form_runs_in_onnx_runtime(judge, case, opset):
     nodes, x, weights = CASES[case]
@@ -58,6 +58,16 @@ def test_a_calibrated_bias_runs_in_onnx_runtime(judge, case):
     model = save(judge, [make_node("Relu", ["x"], ["r"]), *nodes], feed, weights)
     check(judge, model, feed, flags=())
     assert "w:bias" in [tensor.name for tensor in onnx.load(judge.folder / "quantized.onnx").graph.initializer]
+
+
+@pytest.mark.parametrize("through", [onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16])
+def test_a_weight_cast_through_a_narrower_type_is_rounded(judge, through):
+    casts = [make_node("Cast", ["w"], ["narrow"], to=through), make_node("Cast", ["narrow"], ["wide"], to=1)]
+    feed, weight = {"x": noise(3, 40)}, noise(40, 9)
+    model = save(judge, [*casts, *node("MatMul", "x wide")], feed, {"w": weight})
+    rounded = weight.astype(onnx.helper.tensor_dtype_to_np_dtype(through)).astype(np.float32)
+    assert judge.error({"y": feed["x"] @ rounded}, judge.ours(model, feed)) < 1e-6
+    check(judge, model, feed)
 
 
 def test_half_precision(judge):

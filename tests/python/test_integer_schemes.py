@@ -63,7 +63,7 @@ def test_a_file_runs_here_packed_and_in_onnx_runtime(judge, case, scheme):
     nodes, x, weights = CASES[case]
     model, feed = save(judge, nodes, {"x": x}, weights), {"x": x}
     (output,) = judge.command("quantize", model, "--type", scheme, "--calibrate", "none")["files"]
-    expanded = judge.theirs(output, feed, exact=True)
+    expanded = judge.at_every_level(output, feed)
     assert judge.error(judge.theirs(model, feed), expanded) < (0.03 if scheme.startswith("int8") else 0.2)
     assert judge.error(expanded, judge.ours(output, feed, "--activations", "f32")) < 1e-4
     assert judge.error(judge.theirs(output, feed), judge.ours(output, feed)) < 0.03

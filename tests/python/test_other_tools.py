@@ -42,6 +42,12 @@ def test_other_tools_blocks(judge, bits, block, zero_points):
     assert judge.error(judge.ours(model, feed), judge.ours(judge.folder / "m.nnef.tar", feed)) == 0
 
 
+def test_codes_packed_for_a_gpu_are_refused(judge):
+    nodes = node("MatMulNBits", "x b s", domain="com.microsoft", K=32, N=8, block_size=32, weight_prepacked=1)
+    model = save(judge, nodes, {"x": noise(2, 32)}, {"b": np.ones((8, 1, 16), np.uint8), "s": noise(8, 1)})
+    judge.refuses(["bench", model], "weight_prepacked")
+
+
 @pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize("block", [16, 64])
 @pytest.mark.parametrize("kind", [ml_dtypes.int4, ml_dtypes.uint4, np.uint8])
