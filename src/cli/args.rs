@@ -106,7 +106,7 @@ pub struct LabMatvec {
 
 #[derive(Args)]
 pub struct Quantize {
-    /// An ONNX or NNEF file, a safetensors checkpoint, or hf://OWNER/REPO/PATH
+    /// An ONNX or NNEF file, a safetensors checkpoint, or hf://OWNER/REPO[@REVISION]/PATH
     pub model: PathBuf,
     /// An .onnx or .nnef.tar file or, for a safetensors checkpoint, a .gguf file [default: NAME.q4.onnx beside the model]
     #[arg(short, long)]
@@ -140,7 +140,7 @@ pub struct Quantize {
 
 #[derive(Args)]
 pub struct Inspect {
-    /// An ONNX or NNEF file, a safetensors checkpoint, or hf://OWNER/REPO/PATH
+    /// An ONNX or NNEF file, a safetensors checkpoint, or hf://OWNER/REPO[@REVISION]/PATH
     pub model: PathBuf,
     /// The size of a symbolic dimension, for counting multiply-adds
     #[arg(long, value_name = "NAME=N", value_parser = pair::<usize>)]
@@ -149,7 +149,7 @@ pub struct Inspect {
 
 #[derive(Args)]
 pub struct Run {
-    /// An ONNX or NNEF file, or hf://OWNER/REPO/PATH
+    /// An ONNX or NNEF file, or hf://OWNER/REPO[@REVISION]/PATH
     pub model: PathBuf,
     /// An .npz file with an array for each input, or a folder of them
     #[arg(short, long, value_name = "SAMPLES")]
@@ -184,7 +184,7 @@ pub struct Compare {
 
 #[derive(Args)]
 pub struct Bench {
-    /// An ONNX or NNEF file, or hf://OWNER/REPO/PATH
+    /// An ONNX or NNEF file, or hf://OWNER/REPO[@REVISION]/PATH
     pub model: PathBuf,
     /// An .npz file [default: a generated input]
     #[arg(short, long, value_name = "FILE")]
@@ -203,7 +203,7 @@ pub struct Bench {
 
 #[derive(Args)]
 pub struct Generate {
-    /// An ONNX or NNEF file, or hf://OWNER/REPO/PATH
+    /// An ONNX or NNEF file, or hf://OWNER/REPO[@REVISION]/PATH
     pub model: PathBuf,
     /// The text to continue. No chat template is applied
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -214,7 +214,7 @@ pub struct Generate {
     /// 0 always picks the likeliest token [default: 0, or 0.8 with --seed]
     #[arg(long, value_name = "T", value_parser = non_negative)]
     pub temperature: Option<f64>,
-    /// Sample with this seed [default: 0]
+    /// Sample with this seed [default: a new one each time]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
     /// [default: tokenizer.json beside the model]

@@ -14,8 +14,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
+use tract_quant::output::COMPANIONS;
 use tract_quant::samples::Source;
-use tract_quant::text::{Tokenizer, tokenizer_beside};
+use tract_quant::text::{FinishReason, GenerationConfig, Tokenizer, tokenizer_beside};
 use tract_quant::tract_core::internal::*;
 use tract_quant::{Decoder, Device, Options, Sampler, evaluate, hub, output, samples};
 
@@ -36,15 +37,13 @@ impl Outcome {
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    // The library turns tract's panics into errors, which are printed below.
-    std::panic::set_hook(Box::new(|_| ()));
     let bars = Bars::new();
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| dispatch(&cli, &bars)));
+    let outcome = tract_quant::panic::guard(|| dispatch(&cli, &bars));
     bars.clear();
-    let failure = match outcome.unwrap_or_else(|_| Err(anyhow!("an internal check failed on this model"))) {
+    let failure = match outcome {
         Ok(Outcome { json, text, warnings, failure }) => {
             let printed = writeln!(std::io::stdout(), "{}", if cli.json { json.to_string() } else { text });
-            warnings.iter().for_each(|warning| eprintln!("note: {}", tables::printable(warning)));
+            warnings.iter().for_each(|warning| say("note", warning));
             failure.or(printed
                 .err()
                 .filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
@@ -53,9 +52,14 @@ pub fn main() -> ExitCode {
         Err(error) => Some(format!("{error:#}")),
     };
     failure.map_or(ExitCode::SUCCESS, |failure| {
-        eprintln!("error: {}", tables::printable(&failure));
+        say("error", &failure);
         ExitCode::FAILURE
     })
+}
+
+/// `eprintln!` would panic if nobody is reading.
+fn say(kind: &str, message: &str) {
+    let _ = writeln!(std::io::stderr(), "{kind}: {}", tables::printable(message));
 }
 
 fn dispatch(cli: &Cli, bars: &Bars) -> TractResult<Outcome> {
@@ -79,8 +83,6 @@ fn dispatch(cli: &Cli, bars: &Bars) -> TractResult<Outcome> {
     }
     Ok(outcome)
 }
-
-const COMPANIONS: &[&str] = &["tokenizer.json", "preprocessor_config.json"];
 
 fn hub_name(model: &Path) -> Option<&str> {
     model.to_str().filter(|name| name.starts_with(hub::SCHEME))
@@ -137,7 +139,7 @@ fn run(args: &args::Run, bars: &Bars) -> TractResult<Outcome> {
 
 fn compare(args: &args::Compare, bars: &Bars) -> TractResult<Outcome> {
     let (reference, model) = (locate(&args.reference, COMPANIONS, bars)?, locate(&args.model, &[], bars)?);
-    let mut inputs: Vec<PathBuf> = args.input.iter().cloned().collect();
+    let mut inputs: Vec<PathBuf> = args.input.iter().chain(&args.inputs.tokenizer).cloned().collect();
     if let Some(page) = &args.html {
         inputs.extend([tract_quant::files_of(&reference)?, tract_quant::files_of(&model)?].concat());
         output::check_target(page, inputs.iter().map(PathBuf::as_path))?;
@@ -203,28 +205,36 @@ fn bench(args: &args::Bench, bars: &Bars) -> TractResult<Outcome> {
 }
 
 fn generate(args: &args::Generate, stream: bool, bars: &Bars) -> TractResult<Outcome> {
-    let path = locate(&args.model, &["tokenizer.json"], bars)?;
+    let path = locate(&args.model, COMPANIONS, bars)?;
     let mut decoder = Decoder::load(&path, &args.machine.settings()?)?;
     let tokenizer = Tokenizer::open(&args.tokenizer.clone().unwrap_or_else(|| tokenizer_beside(&path)))?;
+    let config = GenerationConfig { max_tokens: args.tokens, ..GenerationConfig::beside(&path)? };
     let temperature = args.temperature.unwrap_or(if args.seed.is_some() { 0.8 } else { 0.0 });
-    let mut sampler = Sampler::new(temperature as f32, args.seed.unwrap_or(0));
+    let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    let mut sampler = Sampler::new(temperature as f32, seed);
     bars.clear();
     let mut show = |piece: &str| {
         let mut out = std::io::stdout();
         Ok(if stream { out.write_all(piece.as_bytes()).and_then(|()| out.flush()) } else { Ok(()) }?)
     };
     let generation =
-        tract_quant::text::generate(&mut decoder, &tokenizer, &mut sampler, &args.prompt, args.tokens, &mut show)?;
+        tract_quant::text::generate(&mut decoder, &tokenizer, &mut sampler, &args.prompt, &config, &mut show)?;
     let pace = generation.tokens_per_s.map_or(String::new(), |pace| format!(" at {pace:.1}/s"));
     let (read, rate, wrote) = (generation.prompt_tokens, generation.prompt_tokens_per_s, generation.tokens);
     let silent = "the model ended the text at once. A chat model needs its template in the prompt, as in \
         $'<|im_start|>user\\nHello<|im_end|>\\n<|im_start|>assistant\\n'";
     let warnings = [
         stream.then(|| format!("read {read} tokens at {rate:.0}/s, wrote {wrote}{pace}")),
+        (stream && temperature > 0.0 && args.seed.is_none()).then(|| format!("--seed {seed} gives this text again")),
+        (generation.finish_reason == FinishReason::Positions).then(|| {
+            format!("the text was cut short, as the model has positions for only {} tokens", read + wrote - 1)
+        }),
         (wrote == 0 && args.tokens > 0).then(|| silent.into()),
     ];
     let warnings = warnings.into_iter().flatten().collect();
-    Ok(Outcome { warnings, ..Outcome::new(json!(generation), String::new()) })
+    let mut json = json!(generation);
+    json["seed"] = json!((temperature > 0.0).then_some(seed));
+    Ok(Outcome { warnings, ..Outcome::new(json, String::new()) })
 }
 
 fn completions(shell: clap_complete::Shell) -> TractResult<Outcome> {

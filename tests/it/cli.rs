@@ -1,5 +1,9 @@
 //! The commands on the small real model.
 
+mod generate;
+mod images;
+mod outputs;
+
 use crate::graph::perceptron;
 use crate::{DIGIT_INPUTS, DIGITS, Folder, command, json, read_array, values};
 use serde_json::Value;
