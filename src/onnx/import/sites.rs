@@ -90,3 +90,8 @@ fn geometry(node: &Node, weight: &Weight) -> TractResult<PoolSpec> {
         kernel_shape,
     })
 }
+
+/// The node's outputs, if it is a placeholder.
+pub fn wire_placeholder(wiring: &mut Wiring, sites: &[Site]) -> TractResult<Option<TVec<OutletId>>> {
+    Ok(wire(wiring, sites)?.map(|y| tvec!(y)))
+}
