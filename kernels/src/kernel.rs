@@ -6,7 +6,10 @@ use std::str::FromStr;
 
 /// An instruction set that this processor has. Holding one is the proof.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Kernel(Isa);
+pub struct Kernel {
+    isa: Isa,
+    always_folds: bool,
+}
 
 macro_rules! kernels {
     ($($(#[$cfg:meta])? $variant:ident($token:ty) = $name:literal,)*) => {
@@ -19,32 +22,33 @@ macro_rules! kernels {
             /// Every kernel that this processor can run, fastest first.
             pub fn available() -> Vec<Kernel> {
                 let found = [$($(#[$cfg])? <$token>::detect().map(Isa::$variant),)*];
-                found.into_iter().flatten().map(Kernel).collect()
+                found.into_iter().flatten().map(|isa| Kernel { isa, always_folds: false }).collect()
             }
 
             /// The name that [`FromStr`] accepts.
             pub fn name(self) -> &'static str {
-                match self.0 {
+                match self.isa {
                     $($(#[$cfg])? Isa::$variant(_) => $name,)*
                 }
             }
 
             /// Output columns in a panel.
             pub(crate) fn panel(self) -> usize {
-                match self.0 {
+                match self.isa {
                     $($(#[$cfg])? Isa::$variant(_) => <$token>::PANEL,)*
                 }
             }
 
-            /// Whether rescaling every 128 values is cheaper than every 32 on this kernel.
+            /// Whether this kernel rescales every 128 values where a weight allows it. By default, only those
+            /// do for which that is cheaper than every 32.
             pub fn folds(self) -> bool {
-                match self.0 {
-                    $($(#[$cfg])? Isa::$variant(_) => !<$token>::SATURATES,)*
+                match self.isa {
+                    $($(#[$cfg])? Isa::$variant(_) => self.always_folds || !<$token>::SATURATES,)*
                 }
             }
 
             pub(crate) fn run<J: Job>(self, job: J) -> J::Output {
-                match self.0 {
+                match self.isa {
                     $($(#[$cfg])? Isa::$variant(token) => token.enter(job),)*
                 }
             }
@@ -76,6 +80,12 @@ impl Kernel {
     /// The fastest kernel that this processor can run.
     pub fn best() -> Kernel {
         Kernel::available()[0]
+    }
+
+    /// The same instructions, rounding activations as coarsely as each weight allows even where that is slower.
+    /// An error that is measured with it holds for every processor.
+    pub fn always_folding(self) -> Kernel {
+        Kernel { always_folds: true, ..self }
     }
 }
 

@@ -31,8 +31,8 @@ impl Job for IntegerPanel<'_> {
         match (layout.bits, layout.span) {
             (Bits::Four, BLOCK) => self.panel::<S, 4, BLOCK, true>(s),
             (Bits::Eight, BLOCK) => self.panel::<S, 8, BLOCK, false>(s),
-            (Bits::Four, GROUP) if !S::SATURATES => self.panel::<S, 4, GROUP, false>(s),
-            (Bits::Eight, GROUP) if !S::SATURATES => self.panel::<S, 8, GROUP, false>(s),
+            (Bits::Four, GROUP) => self.panel::<S, 4, GROUP, false>(s),
+            (Bits::Eight, GROUP) => self.panel::<S, 8, GROUP, false>(s),
             (Bits::Four, _) => self.panel::<S, 4, HALF_BLOCK, true>(s),
             (Bits::Eight, _) => self.panel::<S, 8, HALF_BLOCK, false>(s),
         }

@@ -204,7 +204,7 @@ impl<const DOT: bool, const MMLA: bool> Neon<DOT, MMLA> {
                 return sums;
             }
             let mut longs = [[[self.isplat(0); 2]; 2]; R];
-            for quad in (0..SPAN / 4).step_by(2) {
+            for quad in (0..SPAN.min(crate::BLOCK * blocks) / 4).step_by(2) {
                 let (first, second) = (codes.quad(self, quad), codes.quad(self, quad + 1));
                 for (row, longs) in longs.iter_mut().enumerate() {
                     let x = x[row].add(4 * quad);

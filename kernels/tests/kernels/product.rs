@@ -120,7 +120,8 @@ proptest! {
         let mut decoded = vec![0.0; weights.len()];
         matrix.read_rows(0..outputs, &mut decoded);
         prop_assert_eq!(&decoded, &weights);
-        for kernel in Kernel::available() {
+        for kernel in Kernel::available().into_iter().flat_map(|kernel| [kernel, kernel.always_folding()]) {
+            prop_assert!(kernel.always_folding().folds());
             let packed = pack(kernel, &matrix);
             let folds = matrix.activations == Precision::Per128 && kernel.folds();
             prop_assert_eq!(packed.activations() == Precision::Per128, folds);
