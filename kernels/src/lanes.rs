@@ -8,16 +8,22 @@ use crate::tile::Strided;
 /// last row of `from` stands in for those past it, and columns of zeros pad it to a multiple of 8.
 #[inline(always)]
 pub fn transpose<S: Simd>(s: S, from: Strided<f32>, [rows, cols]: [usize; 2], stride: usize, to: &mut Scratch) {
-    let to = to.take(cols.next_multiple_of(S::LANES.max(8)) * stride);
-    s.enter(Transpose { from, rows, cols, stride, to });
+    s.enter(Transpose { from, picked: None, rows, cols, stride, to });
+}
+
+/// As [`transpose`], for the rows with these indices.
+#[inline(always)]
+pub fn transpose_rows<S: Simd>(s: S, from: Strided<f32>, rows: &[usize], cols: usize, stride: usize, to: &mut Scratch) {
+    s.enter(Transpose { from, picked: Some(rows), rows: rows.len(), cols, stride, to });
 }
 
 struct Transpose<'a> {
     from: Strided<'a, f32>,
+    picked: Option<&'a [usize]>,
     rows: usize,
     cols: usize,
     stride: usize,
-    to: &'a mut [f32],
+    to: &'a mut Scratch,
 }
 
 impl Job for Transpose<'_> {
@@ -25,20 +31,25 @@ impl Job for Transpose<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Transpose { from, rows, cols, stride, to } = self;
+        let Transpose { from, picked, rows, cols, stride, to } = self;
         assert!(rows > 0 && stride.is_multiple_of(S::LANES));
-        let values = from.row(0, (rows - 1) * from.stride + cols);
+        let to = to.take::<f32>(cols.next_multiple_of(S::LANES.max(8)) * stride);
         for first in (0..stride).step_by(S::LANES) {
+            let mut sources: [&[f32]; MAX_LANES] = [&[]; MAX_LANES];
+            for (lane, source) in sources.iter_mut().enumerate().take(S::LANES) {
+                let row = (first + lane).min(rows - 1);
+                *source = from.row(picked.map_or(row, |picked| picked[row]), cols);
+            }
             for (index, to) in to.chunks_exact_mut(S::LANES * stride).enumerate() {
                 let (col, mut square) = (index * S::LANES, [s.splat(0.0); MAX_LANES]);
-                if first + S::LANES <= rows && col + S::LANES <= cols {
+                if col + S::LANES <= cols {
                     for (lane, vector) in square.iter_mut().enumerate().take(S::LANES) {
-                        // SAFETY: the square lies within the rows and columns that `values` covers.
-                        *vector = unsafe { s.load(values.as_ptr().add((first + lane) * from.stride + col)) };
+                        // SAFETY: each source has `cols` values.
+                        *vector = unsafe { s.load(sources[lane].as_ptr().add(col)) };
                     }
                 } else {
                     for (lane, vector) in square.iter_mut().enumerate().take(S::LANES) {
-                        *vector = s.read(from.row((first + lane).min(rows - 1), cols), col);
+                        *vector = s.read(sources[lane], col);
                     }
                 }
                 for _ in 0..S::LANES.ilog2() {

@@ -20,6 +20,7 @@ mod math;
 mod matrix;
 mod pack;
 mod product;
+pub mod recurrent;
 pub mod rows;
 mod search;
 mod simd;

@@ -66,7 +66,7 @@ pub const ROUGH: [f32; 3] = [1.000_443, 0.703_448, 0.238_429];
 
 /// `2^x` for `x` in [-127, 127]. The lower end gives exactly zero.
 #[inline(always)]
-fn exp2<S: Simd, const N: usize>(s: S, x: S::F, fit: [f32; N]) -> S::F {
+pub fn exp2<S: Simd, const N: usize>(s: S, x: S::F, fit: [f32; N]) -> S::F {
     // This leaves the biased exponent in the low bits.
     let shift = s.splat(ROUNDER + 127.0);
     let shifted = x + shift;
@@ -83,6 +83,22 @@ pub fn halving<S: Simd, const N: usize>(s: S, x: S::F, fit: [f32; N]) -> S::F {
 #[inline(always)]
 pub fn decay<S: Simd>(s: S, x: S::F) -> S::F {
     halving(s, x * s.splat(LOG2_E), PRECISE)
+}
+
+/// A number from `log2(x)` to 0.016 above it, for a positive `x` that is not subnormal. NaN if `x` is not finite.
+#[inline(always)]
+pub fn log2_above<S: Simd>(s: S, x: S::F) -> S::F {
+    // A float's bits are its logarithm, but for a straight line where each octave should bulge.
+    let unit = s.splat(1.0 / (1 << 23) as f32);
+    let straight = s.float(s.iadd(s.bits(x), s.isplat(-127 << 23))) * unit;
+    let fraction = s.float(s.and(s.bits(x), s.isplat((1 << 23) - 1))) * unit;
+    s.mul_add(x, s.splat(0.0), straight + polynomial(s, fraction, [0.008, 0.3466, -0.3466]))
+}
+
+/// `limit * tanh(x / limit)`.
+#[inline(always)]
+pub fn soft_clamp<S: Simd>(s: S, x: S::F, limit: f32) -> S::F {
+    s.splat(limit) - times_sigmoid(s, s.splat(2.0 * limit), x * s.splat(-2.0 / limit))
 }
 
 #[inline(always)]

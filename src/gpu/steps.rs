@@ -370,12 +370,13 @@ fn attend(
         value_depth,
         interleaved,
         (inputs.len() > 3).into(),
+        (op.views[inputs.len() - 1].cols(shapes[inputs.len() - 1]) > 1).into(),
         op.zero_nan.into(),
     ]);
     let [q, k, v, mask] = operands.map(|input| &*inputs[input].buffer);
     space.dispatch(
         Shader::Attention,
-        &[views.as_flattened(), &strides, &sizes, &[op.scale.to_bits()]].concat(),
+        &[views.as_flattened(), &strides, &sizes, &[op.scale, op.softcap.unwrap_or(0.0)].map(f32::to_bits)].concat(),
         &[q, k, v, mask, &out.buffer],
         rows,
     );

@@ -13,6 +13,7 @@ pub struct Attention {
     /// One for each input. Each has a matrix for each head.
     pub views: Vec<View>,
     pub scale: f32,
+    pub softcap: Option<f32>,
     pub zero_nan: bool,
     /// The number of keys, where their tensors are caches with room to spare.
     pub keys: Option<TDim>,
@@ -41,7 +42,7 @@ impl Attention {
             fits(0, queries)
                 && fits(2, keys)
                 && cols(0) == cols(1)
-                && (shapes.len() < 4 || (fits(3, queries) && cols(3) == keys)),
+                && (shapes.len() < 4 || (fits(3, queries) && (cols(3) == keys || cols(3) == 1))),
             "attention's queries, keys, values and mask have shapes that do not fit: {shapes:?}"
         );
         Ok((keys, cols(0)))
@@ -63,6 +64,13 @@ impl EvalOp for Attention {
         let (queries, value_depth) = (shape[self.query_axis], shape[shape.len() - 1]);
         let shapes: TVec<&[usize]> = inputs.iter().map(|input| input.shape()).collect();
         let (keys, depth) = self.keys_and_depth(&shapes, &shape, ctx.symbols)?;
+        // A mask's free length may turn out to be 1, and then it broadcasts.
+        if shapes.len() > 3 && self.views[3].cols(shapes[3]) != keys {
+            let mut wide: TVec<usize> = shapes[3].into();
+            *wide.get_mut(self.views[3].col).context("the mask has too few keys")? = keys;
+            let mask = inputs[3].broadcast_to_shape(&wide)?.into();
+            return self.eval(ctx, inputs[..3].iter().cloned().chain([mask]).collect());
+        }
         let starts = self.views.iter().zip(&inputs).map(|(view, input)| view.starts(input.shape(), ctx.symbols));
         let (mut starts, mut heads): (TVec<_>, _) = (starts.collect::<TractResult<_>>()?, HEADS.take());
         heads.clear();
@@ -85,6 +93,7 @@ impl EvalOp for Attention {
             depth,
             value_depth,
             scale: self.scale,
+            softcap: self.softcap,
             zero_nan: self.zero_nan,
             int8: self.int8,
         };

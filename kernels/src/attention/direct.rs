@@ -4,6 +4,7 @@
 
 use super::{Attention, Task};
 use crate::buffer::Scratch;
+use crate::math::soft_clamp;
 use crate::rows::exponentiate;
 use crate::simd::{Job, Simd, prefetch};
 
@@ -53,7 +54,7 @@ impl Attend<'_> {
             mix::<S, Q, 1>(s, &tasks[0], scores, at, S::LANES.min(value_depth - at), sums);
         }
         for ((task, sums), total) in tasks.iter().zip(sums.chunks_exact(value_depth)).zip(totals) {
-            task.finish(s, task.rows.start, sums, total);
+            task.finish(s, task.rows[0], sums, total);
         }
     }
 }
@@ -62,7 +63,7 @@ impl Attend<'_> {
 #[inline(always)]
 fn score<S: Simd, const Q: usize>(s: S, tasks: &[Task; Q], scores: &mut [f32]) {
     let (Attention { keys, depth, value_depth, .. }, Task { k, v, .. }) = (*tasks[0].attention, &tasks[0]);
-    let (queries, width) = (tasks.each_ref().map(|task| task.q.row(task.rows.start, depth)), scores.len() / Q);
+    let (queries, width) = (tasks.each_ref().map(|task| task.q.row(task.rows[0], depth)), scores.len() / Q);
     for first in (0..keys).step_by(4) {
         let rows: [&[f32]; 4] = std::array::from_fn(|key| k.row((first + key).min(keys - 1), depth));
         for key in first..first + 4 {
@@ -101,9 +102,12 @@ fn score<S: Simd, const Q: usize>(s: S, tasks: &[Task; Q], scores: &mut [f32]) {
 /// Turns a row of scores into weights, and returns their total.
 #[inline(always)]
 fn weigh<S: Simd>(s: S, task: &Task, scores: &mut [f32]) -> f32 {
-    let mask = task.mask.map(|mask| mask.row(task.rows.start, scores.len()));
+    let mask = task.mask.map(|mask| mask.row(task.rows[0], scores.len()));
     for at in (0..scores.len()).step_by(S::LANES) {
         let mut score = s.read(scores, at) * s.splat(task.attention.scale);
+        if let Some(limit) = task.attention.softcap {
+            score = soft_clamp(s, score, limit);
+        }
         if let Some(mask) = mask {
             score = score + s.read(mask, at);
         }

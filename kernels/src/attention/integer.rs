@@ -1,287 +1,262 @@
-//! Attention's products in int8.
+//! Attention for a panel of queries, with both products in int8.
 //!
-//! Keys and values have their means removed: the keys' mean cancels in the softmax, and the values' is
-//! added back. Each query and key has a scale, and so has each column of the values. Keys and softmax
-//! weights are the unsigned operands.
+//! Scores are logarithms to base 2. Each value's scale is added to its key's score as a logarithm, so that a
+//! rounded weight holds that scale too, and the finest steps go to the keys that add most to the output.
 
-use super::tiled::{Products, Tile, tile_lines};
-use super::{Attention, PAD, Task};
-use crate::buffer::Scratch;
-use crate::lanes::across;
+use super::rounded::{Rounded, Run, bytes, limit, middle, round_queries};
+use super::tiled::{Factors, Lines, RUN, Softmax, Tile, Tiles, fill_scores, lanes, load_queries, tile_lines};
+use super::{Attention, PAD, Task, mask};
 use crate::math::{ROUGH, halving};
-use crate::simd::{Job, Simd};
-use crate::tile::Strided;
-use std::ops::Range;
+use crate::simd::{Job, MAX_LANES, Simd};
+use std::f32::consts::LOG2_E;
 
-/// The RMS rounding error of a score, in nats, past which queries are left to the float path. Most
-/// heads lie under 0.05; a few in some models have scores in the hundreds.
-const TOLERABLE_NOISE: f32 = 0.1;
+/// The RMS rounding error of a score, in nats, past which a query is left to the float path. It is that of the
+/// largest key that the query sees. Most heads lie under it; a few in some models have scores in the hundreds.
+const TOLERABLE_NOISE: f32 = 0.2;
 
-/// The largest signed code. Where sums saturate at 16 bits, both operands give up a bit, so that four
-/// products fit before they are widened.
-const fn limit<S: Simd>() -> f32 {
-    if S::SATURATES { 64.0 } else { 127.0 }
+/// A rotated query's or key's largest square over its mean square, as for 64 normal values.
+const PEAK_TO_MEAN: f32 = 6.0;
+
+/// The share of a query's weight that rounding a run may lose or add, before its weights get a second byte.
+/// Beside one dominant key, all the others can round to zero. Real models pass this in about one run of ten.
+const TOLERABLE_LOSS: f32 = 0.04;
+
+/// The code of a run's largest weight.
+const fn top<S: Simd>() -> f32 {
+    (2 * middle::<S>() - 1) as f32
 }
 
-/// The middle of the unsigned codes.
-const fn middle<S: Simd>() -> i32 {
-    if S::SIGNED { 64 } else { 128 }
-}
-
-/// Keeps the reciprocal of a largest magnitude finite.
-const TINY: f32 = 1e-15;
-
-const SIGN_BITS: i32 = 0x8080_8080_u32 as i32;
-
-/// One head's keys and values.
-#[derive(Default)]
-pub struct Rounded {
-    /// `[key][depth]`
-    keys: Scratch,
-    key_scales: Scratch,
-    /// `[panel of columns][key / 4][lane][4]`
-    values: Scratch,
-    value_scales: Scratch,
-    value_means: Scratch,
-    /// The number of keys, padded.
-    len: usize,
-    /// The mean squares of the keys' scales and of their lengths. NaN if anything is not finite.
-    key_step: f32,
-    key_length: f32,
-    key_means: Scratch,
-    peaks: Scratch,
-    inverses: Scratch,
-}
-
-pub struct Round<'a> {
+pub struct Attend<'a> {
+    /// Up to a panel of queries.
     pub task: &'a Task<'a>,
     pub rounded: &'a mut Rounded,
+    pub lines: &'a mut Lines,
+    /// Gets the rows that are left to the float path.
+    pub declined: &'a mut Vec<usize>,
 }
 
-impl Job for Round<'_> {
+impl Job for Attend<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        self.rounded.len = self.task.attention.keys.next_multiple_of(PAD);
-        self.rounded.round_keys(s, self.task);
-        self.rounded.round_values(s, self.task);
+        if self.task.rows.len() > S::LANES { self.panel::<S, 2>(s) } else { self.panel::<S, 1>(s) }
     }
 }
 
-impl Rounded {
-    /// All the scales are found first. A key's codes would otherwise wait for its own.
+impl Attend<'_> {
     #[inline(always)]
-    fn round_keys<S: Simd>(&mut self, s: S, task: &Task) {
-        let Attention { keys, depth, .. } = *task.attention;
-        let room = self.len.next_multiple_of(S::LANES);
-        let (means, peaks) = (self.key_means.take(depth), self.peaks.lines::<S, 1>(s, room).as_flattened_mut());
-        let (mut squares, mut steps) = (s.splat(0.0), s.splat(0.0));
-        peaks.fill(s.splat(TINY));
-        for at in (0..depth).step_by(S::PANEL) {
-            let (k, len) = (task.k.skip(0, at), S::PANEL.min(depth - at));
-            let [mean, _] = columns(s, k, keys, len);
-            s.write(means, at, mean[0]);
-            s.write(means, at + S::LANES, mean[1]);
-            for (key, peak) in peaks[..keys].iter_mut().enumerate() {
-                let [a, b] = centred(s, k.row(key, len), mean);
-                *peak = s.reinterpret(s.imax(s.bits(*peak), s.imax(s.magnitude(a), s.magnitude(b))));
-                squares = squares + s.mul_add(a, a, b * b);
-            }
+    fn panel<S: Simd, const N: usize>(self, s: S) {
+        let Attend { task, rounded, lines: Lines { queries, scores, weights, sums, turned }, declined } = self;
+        let queries = load_queries::<S, N>(s, task, queries);
+        let mut factors = round_queries(s, queries);
+        let mut guard = NoiseGuard::new(s, task, factors);
+        for factor in &mut factors {
+            *factor = *factor * s.splat(task.attention.scale * LOG2_E);
         }
-        let (scales, inverses) = (self.key_scales.take(room), self.inverses.take(room));
-        for (index, peaks) in peaks.chunks_exact(S::LANES).enumerate() {
-            let scale = across::<S, true>(s, peaks) / s.splat((middle::<S>() - 1) as f32);
-            s.write(scales, index * S::LANES, scale);
-            s.write(inverses, index * S::LANES, s.splat(1.0) / scale);
-            steps = s.mul_add(scale, scale, steps);
-        }
-        (self.key_step, self.key_length) = (s.sum(steps) / keys as f32, s.sum(squares) / keys as f32);
-
-        // The last vector of a key runs on into the keys after it, so it is written first.
-        let stride = depth.next_multiple_of(PAD);
-        let bytes = self.keys.take::<u8>(self.len * stride + S::BYTES);
-        for at in (0..depth).step_by(S::BYTES).rev() {
-            let (k, len) = (task.k.skip(0, at), S::BYTES.min(depth - at));
-            let mut mean = [s.splat(0.0); 4];
-            for (index, mean) in mean.iter_mut().enumerate() {
-                *mean = s.read(means, at + index * S::LANES);
+        let (mut softmax, end) = (Softmax::<S, N>::new(s, task, 1.0, sums), mask::visible_keys(s, task));
+        let mut masses = [s.splat(0.0); N];
+        for first in (0..end).step_by(RUN) {
+            let (keys, run) = (first..end.min(first + RUN), rounded.run(s, task, first / RUN));
+            if !guard.admits_any(task, run, keys.clone()) {
+                return declined.extend(task.rows);
             }
-            for (key, &inverse) in inverses[..keys].iter().enumerate() {
-                let mut codes = [s.isplat(0); 4];
-                for (code, x) in codes.iter_mut().zip(centred(s, k.row(key, len), mean)) {
-                    *code = s.round(s.mul_add(x, s.splat(inverse), s.splat((middle::<S>() - 128) as f32)));
-                }
-                s.write_bytes(&mut bytes[key * stride + at..], s.xor(s.narrow(codes), s.isplat(SIGN_BITS)));
+            let scores = scores.lines::<S, N>(s, keys.len().next_multiple_of(PAD));
+            let peaks = fill_scores(s, &Scores { run, keys: run.keys.get(), queries, factors }, scores);
+            let peaks = mask::apply(s, task, keys, LOG2_E, scores, turned).unwrap_or(peaks);
+            let (coarse, fine) = weights.lines::<S, N>(s, scores.len() / 2).split_at_mut(scores.len() / 4);
+            let weighed = weigh(s, scores, peaks, run, coarse);
+            let mut factors = softmax.advance(s, peaks, weighed.totals);
+            let lossy = weighed.lossy(s, factors, &mut masses);
+            if let Some(lossy) = lossy {
+                weigh_finely(s, scores, peaks, lossy, coarse, fine);
             }
-        }
-        for key in keys..self.len {
-            bytes.copy_within((keys - 1) * stride..keys * stride, key * stride);
-            scales[key] = scales[keys - 1];
-        }
-    }
-
-    #[inline(always)]
-    fn round_values<S: Simd>(&mut self, s: S, task: &Task) {
-        let Attention { keys, value_depth, .. } = *task.attention;
-        let width = value_depth.next_multiple_of(S::PANEL);
-        let (scales, means) = (self.value_scales.take(width), self.value_means.take(width));
-        let quads = self.values.lines::<S, 2>(s, width / S::PANEL * self.len / 4);
-        for (at, quads) in (0..width).step_by(S::PANEL).zip(quads.chunks_exact_mut(self.len / 4)) {
-            let (v, len) = (task.v.skip(0, at), S::PANEL.min(value_depth - at));
-            let [mean, mut inverse] = columns(s, v, keys, len);
-            for half in 0..2 {
-                let scale = s.max(s.splat(TINY), inverse[half]) / s.splat(limit::<S>());
-                s.write(means, at + half * S::LANES, mean[half]);
-                s.write(scales, at + half * S::LANES, scale);
-                self.key_length += 0.0 * s.sum(mean[half] + scale);
-                inverse[half] = s.splat(1.0) / scale;
-            }
-            for (index, quad) in quads.iter_mut().enumerate() {
-                let mut four = [mean; 4];
-                for (key, line) in (4 * index..).zip(&mut four) {
-                    *line = centred(s, v.row(key.min(keys - 1), len), mean);
-                }
-                for half in 0..2 {
-                    quad[half] = s.reinterpret(signed_bytes(s, four.map(|line| line[half]), inverse[half]));
+            for weights in [coarse, fine].into_iter().take(1 + usize::from(lossy.is_some())) {
+                softmax.mix(s, &Mix { values: run.values.get(), weights }, factors);
+                for half in 0..N {
+                    (factors.old[half], factors.new[half]) =
+                        (s.splat(1.0), factors.new[half] * s.splat(top::<S>().recip()));
                 }
             }
         }
-    }
-}
-
-/// The means of up to a panel of columns, and how far their values stray from them.
-#[inline(always)]
-fn columns<S: Simd>(s: S, x: Strided<f32>, rows: usize, len: usize) -> [[S::F; 2]; 2] {
-    let [zero, mut low, mut high] = [[s.splat(0.0); 2], [s.splat(f32::MAX); 2], [s.splat(f32::MIN); 2]];
-    let mut mean = zero;
-    for row in 0..rows {
-        for (half, x) in centred(s, x.row(row, len), zero).into_iter().enumerate() {
-            (mean[half], low[half], high[half]) = (mean[half] + x, s.min(x, low[half]), s.max(x, high[half]));
+        for ((&row, noisy), (sums, total)) in task.rows.iter().zip(guard.noisy).zip(softmax.rows(s, task, turned)) {
+            // A key or value that is not finite makes the total NaN.
+            if noisy || total.is_nan() { declined.push(row) } else { task.finish(s, row, sums, total) }
         }
     }
-    for half in 0..2 {
-        mean[half] = mean[half] / s.splat(rows as f32);
-        high[half] = s.max(high[half] - mean[half], mean[half] - low[half]);
-    }
-    [mean, high]
 }
 
-/// The first vectors of `x`, less the means.
-#[inline(always)]
-fn centred<S: Simd, const N: usize>(s: S, x: &[f32], mut means: [S::F; N]) -> [S::F; N] {
-    for (index, mean) in means.iter_mut().enumerate() {
-        *mean = if index * S::LANES < x.len() { s.read(x, index * S::LANES) - *mean } else { s.splat(0.0) };
-    }
-    means
+/// Finds the queries that see a key too large to be rounded.
+struct NoiseGuard {
+    /// Each query's rounding error for a key whose scale is 1, as a share of what is tolerable.
+    noises: [f32; 2 * MAX_LANES],
+    largest: f32,
+    noisy: [bool; 2 * MAX_LANES],
 }
 
-/// Rounds four vectors of 0 to 255, into the four bytes of each lane.
-#[inline(always)]
-fn bytes<S: Simd>(s: S, four: [S::F; 4]) -> S::I {
-    let mut bytes = s.round(four[0]);
-    for (index, &x) in four.iter().enumerate().skip(1) {
-        bytes = s.xor(bytes, s.shift_left(s.round(x), 8 * index as i32));
-    }
-    bytes
-}
-
-/// As [`bytes`], for vectors that `factor` brings to between -127 and 127.
-#[inline(always)]
-fn signed_bytes<S: Simd>(s: S, mut four: [S::F; 4], factor: S::F) -> S::I {
-    for x in &mut four {
-        *x = s.mul_add(*x, factor, s.splat(128.0));
-    }
-    s.xor(bytes(s, four), s.isplat(SIGN_BITS))
-}
-
-/// Prepared queries are a line for each quad of their depth, and then one that takes the keys' middle
-/// code out of the scores.
-impl Products for Rounded {
-    /// The peak gets the largest code.
+impl NoiseGuard {
     #[inline(always)]
-    fn weight<S: Simd>(s: S, x: S::F) -> S::F {
-        let top = (2 * middle::<S>() - 1) as f32;
-        halving(s, x, [ROUGH[0] * top, ROUGH[1] * top, ROUGH[2] * top])
-    }
-
-    #[inline(always)]
-    fn prepare<S: Simd, const N: usize>(&self, s: S, queries: &mut [[S::F; N]]) -> Option<[S::F; N]> {
-        let (mut scales, quads) = ([s.splat(0.0); N], queries.len() / 4);
-        for (half, scale) in scales.iter_mut().enumerate() {
-            let (mut largest, mut square) = (s.bits(s.splat(TINY)), s.splat(0.0));
-            for [a, b] in queries.as_chunks().0 {
-                largest = s.imax(largest, s.imax(s.magnitude(a[half]), s.magnitude(b[half])));
-                square = square + s.mul_add(a[half], a[half], b[half] * b[half]);
-            }
-            *scale = s.reinterpret(largest) * s.splat(limit::<S>().recip());
-            let noise = s.mul_add(square, s.splat(self.key_step), *scale * *scale * s.splat(self.key_length));
-            if s.ilargest(s.magnitude(noise)) > (12.0 * TOLERABLE_NOISE * TOLERABLE_NOISE).to_bits() as i32 {
-                return None;
-            }
-            let (inverse, mut sum) = (s.splat(1.0) / *scale, s.isplat(0));
-            for quad in 0..quads {
-                let [a, b, c, d] = &queries.as_chunks().0[quad];
-                let codes = signed_bytes(s, [a[half], b[half], c[half], d[half]], inverse);
-                (queries[quad][half], sum) = (s.reinterpret(codes), s.dot(sum, s.isplat(0x0101_0101), codes));
-            }
-            queries[quads][half] = s.reinterpret(s.imul(sum, s.isplat(-middle::<S>())));
+    fn new<S: Simd, const N: usize>(s: S, task: &Task, mut scales: [S::F; N]) -> NoiseGuard {
+        let Attention { depth, scale, .. } = *task.attention;
+        // Each operand's codes meet the other's rounding errors, whose variance is a twelfth.
+        let squares = (limit::<S>().powi(2) + (middle::<S>() as f32).powi(2)) / PEAK_TO_MEAN;
+        let noise = scale.abs() * (depth as f32 * squares / 12.0).sqrt() / TOLERABLE_NOISE;
+        for scale in &mut scales {
+            *scale = s.min(*scale * s.splat(noise), s.splat(f32::INFINITY));
         }
-        Some(scales)
+        let largest = s.largest(s.max(scales[0], scales[N - 1]));
+        NoiseGuard { noises: lanes(s, scales), largest, noisy: [false; 2 * MAX_LANES] }
     }
 
     #[inline(always)]
-    fn scores<S: Simd, const N: usize>(&self, s: S, queries: &[[S::F; N]], first: usize) -> Tile<S::F, N> {
-        let (depth, scales) = (queries.len(), &self.key_scales.get()[first..][..tile_lines::<S>()]);
-        let keys = &self.keys.get()[first * depth..];
-        let mut scores = tile::<S, N, true>(s, keys, [depth, 4], &queries[..depth / 4], queries[depth / 4]);
-        for (line, &scale) in scores.iter_mut().zip(scales) {
-            for score in line {
-                *score = *score * s.splat(scale);
+    fn admits_any(&mut self, task: &Task, run: &Run, keys: std::ops::Range<usize>) -> bool {
+        if self.largest * run.largest_key_scale <= 1.0 {
+            return true;
+        }
+        for ((&row, noisy), noise) in task.rows.iter().zip(&mut self.noisy).zip(self.noises) {
+            if !*noisy && noise * run.largest_key_scale > 1.0 {
+                *noisy = mask::visible(task, row, keys.clone()).any(|key| noise * run.key_scales[key % RUN] > 1.0);
+            }
+        }
+        self.noisy[..task.rows.len()].contains(&false)
+    }
+}
+
+/// The weight of a score, in codes.
+#[inline(always)]
+fn weight<S: Simd>(s: S, score: S::F, peak: S::F) -> S::F {
+    halving(s, score - peak, [ROUGH[0] * top::<S>(), ROUGH[1] * top::<S>(), ROUGH[2] * top::<S>()])
+}
+
+/// Sums over a run's weights.
+struct Weighed<S: Simd, const N: usize> {
+    /// Without the values' scales: what the softmax divides by.
+    totals: [S::F; N],
+    exact: [S::F; N],
+    rounded: [S::I; N],
+}
+
+/// Fills `codes` with a line for each quad of weights.
+#[inline(always)]
+fn weigh<S: Simd, const N: usize>(
+    s: S,
+    scores: &[[S::F; N]],
+    peaks: [S::F; N],
+    run: &Run,
+    codes: &mut [[S::F; N]],
+) -> Weighed<S, N> {
+    let (mut totals, mut exact, mut rounded) = ([s.splat(0.0); N], [s.splat(0.0); N], [s.isplat(0); N]);
+    // One half at a time, with two totals that take turns, fits the registers of AVX2 and waits on no sum.
+    for half in 0..N {
+        let mut sums = [s.splat(0.0); 2];
+        let quads = scores.as_chunks::<4>().0.iter().zip(run.value_inverses.as_chunks::<4>().0);
+        for ((scores, inverses), codes) in quads.zip(&mut *codes) {
+            let mut four = [s.splat(0.0); 4];
+            for key in 0..4 {
+                four[key] = weight(s, scores[key][half], peaks[half]);
+                sums[key % 2] = s.mul_add(four[key], s.splat(inverses[key]), sums[key % 2]);
+            }
+            exact[half] = exact[half] + ((four[0] + four[1]) + (four[2] + four[3]));
+            let quad = bytes(s, four);
+            (codes[half], rounded[half]) =
+                (s.reinterpret(quad), s.short_dot(rounded[half], quad, s.isplat(0x0101_0101)));
+        }
+        totals[half] = sums[0] + sums[1];
+    }
+    Weighed { totals, exact, rounded }
+}
+
+impl<S: Simd, const N: usize> Weighed<S, N> {
+    /// Adds the run's weights to `masses`. If rounding them cost any query too much, returns all ones in the lanes
+    /// of those.
+    #[inline(always)]
+    fn lossy(&self, s: S, Factors { old, new }: Factors<S::F, N>, masses: &mut [S::F; N]) -> Option<[S::I; N]> {
+        let (mut lossy, mut any) = ([s.isplat(0); N], s.isplat(0));
+        for half in 0..N {
+            masses[half] = s.mul_add(masses[half], old[half], self.exact[half] * new[half]);
+            let lost = s.reinterpret(s.magnitude(self.exact[half] - s.float(s.widen(self.rounded[half])))) * new[half];
+            lossy[half] = s.shift_right(s.bits(masses[half] * s.splat(TOLERABLE_LOSS) - lost), 31);
+            any = s.imax(any, s.and(lossy[half], s.isplat(1)));
+        }
+        (s.ilargest(any) > 0).then_some(lossy)
+    }
+}
+
+/// Splits the weights of the `lossy` lanes into whole codes and fractions. The other lanes get the codes that they
+/// had and no fractions, so that their results do not depend on their neighbours.
+#[inline(always)]
+fn weigh_finely<S: Simd, const N: usize>(
+    s: S,
+    scores: &[[S::F; N]],
+    peaks: [S::F; N],
+    lossy: [S::I; N],
+    coarse: &mut [[S::F; N]],
+    fine: &mut [[S::F; N]],
+) {
+    for half in 0..N {
+        let down = s.reinterpret(s.and(lossy[half], s.bits(s.splat(0.5))));
+        let gain = s.reinterpret(s.and(lossy[half], s.bits(s.splat(top::<S>()))));
+        for ((scores, coarse), fine) in scores.as_chunks::<4>().0.iter().zip(&mut *coarse).zip(&mut *fine) {
+            let [mut wholes, mut fractions] = [[s.splat(0.0); 4]; 2];
+            for key in 0..4 {
+                let weight = weight(s, scores[key][half], peaks[half]);
+                wholes[key] = weight - down;
+                fractions[key] = (weight - s.float(s.round(wholes[key]))) * gain;
+            }
+            (coarse[half], fine[half]) = (s.reinterpret(bytes(s, wholes)), s.reinterpret(bytes(s, fractions)));
+        }
+    }
+}
+
+/// The scores of a run's keys.
+struct Scores<'a, F, const N: usize> {
+    run: &'a Run,
+    keys: &'a [u8],
+    /// As [`round_queries`] leaves them.
+    queries: &'a [[F; N]],
+    factors: [F; N],
+}
+
+impl<S: Simd, const N: usize> Tiles<S, N> for Scores<'_, S::F, N> {
+    #[inline(always)]
+    fn tile(&self, s: S, key: usize) -> Tile<S::F, N> {
+        let (&Scores { run, keys, queries, factors }, quads) = (self, self.queries.len() / 4);
+        let mut scores = tile::<S, N, true>(s, keys, quads, key, &queries[..quads], queries[quads]);
+        let (scales, logs) = (&run.key_scales[key..][..tile_lines::<S>()], &run.value_logs[key..][..tile_lines::<S>()]);
+        for line in 0..tile_lines::<S>() {
+            for (score, factor) in scores[line].iter_mut().zip(factors) {
+                *score = s.mul_add(*score * s.splat(scales[line]), factor, s.splat(logs[line]));
             }
         }
         scores
     }
+}
 
-    #[inline(always)]
-    fn keep<S: Simd, const N: usize>(s: S, [a, b, c, d]: [[S::F; N]; 4], quad: usize, weights: &mut [[S::F; N]]) {
-        for (half, weights) in weights[quad].iter_mut().enumerate() {
-            *weights = s.reinterpret(bytes(s, [a[half], b[half], c[half], d[half]]));
-        }
-    }
+/// The weighted sums of a run's values, with a line for each column.
+struct Mix<'a, F, const N: usize> {
+    values: &'a [u8],
+    weights: &'a [[F; N]],
+}
 
+impl<S: Simd, const N: usize> Tiles<S, N> for Mix<'_, S::F, N> {
     #[inline(always)]
-    fn mix<S: Simd, const N: usize>(
-        &self,
-        s: S,
-        weights: &[[S::F; N]],
-        keys: Range<usize>,
-        first: usize,
-    ) -> Tile<S::F, N> {
-        let values = &self.values.get()[(first / S::PANEL * self.len + keys.start) * S::PANEL + first % S::PANEL * 4..];
-        tile::<S, N, false>(s, values, [4, 2 * S::BYTES], &weights[..weights.len() / 4], [s.splat(0.0); N])
-    }
-
-    #[inline(always)]
-    fn restore<S: Simd, const N: usize>(&self, s: S, sums: &mut [[S::F; N]], totals: [S::F; N]) {
-        for ((line, &scale), &mean) in sums.iter_mut().zip(self.value_scales.get()).zip(self.value_means.get()) {
-            for (sum, total) in line.iter_mut().zip(totals) {
-                *sum = s.mul_add(*sum, s.splat(scale), total * s.splat(mean));
-            }
-        }
+    fn tile(&self, s: S, col: usize) -> Tile<S::F, N> {
+        tile::<S, N, false>(s, self.values, RUN / 4, col, self.weights, [s.splat(0.0); N])
     }
 }
 
-/// `seed` plus the products of rows of bytes with an even number of lines of quads. The bytes are
-/// `UNSIGNED` or else the lines are, and `strides` leads from row to row and from quad to quad.
+/// `seed` plus the products of an even number of lines of quads with the rows from `first` on of `panels`, which
+/// is `[panel][quads][lane][4]`. The panels' bytes are `UNSIGNED`, or else the lines' are.
 #[inline(always)]
 fn tile<S: Simd, const N: usize, const UNSIGNED: bool>(
     s: S,
-    x: &[u8],
-    strides: [usize; 2],
+    panels: &[u8],
+    quads: usize,
+    first: usize,
     lines: &[[S::F; N]],
     seed: [S::F; N],
 ) -> Tile<S::F, N> {
+    let (x, strides) = (&panels[4 * (first / S::PANEL * quads * S::PANEL + first % S::PANEL)..], [4, 2 * S::BYTES]);
     assert!((tile_lines::<S>() - 1) * strides[0] + lines.len().saturating_sub(1) * strides[1] + 4 <= x.len());
     let mut sums = [[s.isplat(0); N]; PAD];
     for line in &mut sums {

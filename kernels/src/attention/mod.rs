@@ -1,9 +1,13 @@
 //! `softmax(scale * Q Kᵀ + mask) V`, read in place and tiled so that the scores stay in cache.
+//!
+//! A query's output depends on nothing but that query and the keys that it sees, to the last bit. So no scale or
+//! mean is shared between keys, and each query has its own choice between int8 and float.
 
 mod direct;
 mod float;
 mod integer;
 mod mask;
+mod rounded;
 mod tiled;
 
 use crate::buffer::{Disjoint, Scratch};
@@ -16,6 +20,8 @@ use std::ops::Range;
 
 /// Up to this many queries, most lanes of a panel would be idle.
 const FEW_QUERIES: usize = 4;
+
+static FIRST_ROWS: [usize; FEW_QUERIES] = [0, 1, 2, 3];
 
 /// From this many queries and keys on, rounding them to int8 pays.
 const MANY: usize = 33;
@@ -55,6 +61,8 @@ pub struct Attention<'a> {
     pub depth: usize,
     pub value_depth: usize,
     pub scale: f32,
+    /// If set, a scaled score `x` becomes `softcap * tanh(x / softcap)` before the mask is added.
+    pub softcap: Option<f32>,
     /// Whether a query whose softmax is NaN gives zeros.
     pub zero_nan: bool,
     /// Whether both products may be done in int8.
@@ -71,7 +79,8 @@ impl Attention<'_> {
         let work =
             (4 * self.heads.len() * (self.depth + self.value_depth)).saturating_mul((self.queries + 4) * self.keys);
         let out = Disjoint::new(out);
-        if self.queries <= FEW_QUERIES {
+        // A very short sequence takes the path that it would take if it were padded.
+        if self.queries <= FEW_QUERIES && self.keys > FEW_QUERIES {
             let sharing =
                 self.heads.iter().take_while(|head| (head.k, head.v) == (self.heads[0].k, self.heads[0].v)).count();
             let rows = sharing * self.queries;
@@ -104,14 +113,14 @@ impl Attention<'_> {
             let len = rows.clone().take(direct::BUNDLE).take_while(|&row| source(row) == source(rows.start)).count();
             let tasks: [Task; direct::BUNDLE] = std::array::from_fn(|index| {
                 let row = rows.start + index.min(len - 1);
-                self.task(row / self.queries, row % self.queries..row % self.queries + 1, out)
+                self.task(row / self.queries, &FIRST_ROWS[row % self.queries..][..1], out)
             });
             kernel.run(direct::Attend { tasks: &tasks[..len], scores, sums });
             rows.start += len;
         }
     }
 
-    fn task<'a>(&'a self, index: usize, rows: Range<usize>, out: &'a Disjoint<'a, f32>) -> Task<'a> {
+    fn task<'a>(&'a self, index: usize, rows: &'a [usize], out: &'a Disjoint<'a, f32>) -> Task<'a> {
         let (head, Attention { queries, interleaved, value_depth, .. }) = (self.heads[index], *self);
         Task {
             attention: self,
@@ -132,7 +141,9 @@ thread_local! {
 
 #[derive(Default)]
 struct Workspace {
-    rounded: integer::Rounded,
+    rounded: rounded::Rounded,
+    integer_rows: Vec<usize>,
+    float_rows: Vec<usize>,
     lines: tiled::Lines,
     scores: Scratch,
     sums: Scratch,
@@ -141,7 +152,7 @@ struct Workspace {
 /// Some queries of one head.
 struct Task<'a> {
     attention: &'a Attention<'a>,
-    rows: Range<usize>,
+    rows: &'a [usize],
     q: Strided<'a, f32>,
     k: Strided<'a, f32>,
     v: Strided<'a, f32>,
@@ -155,7 +166,7 @@ impl Task<'_> {
     #[inline(always)]
     fn finish<S: Simd>(&self, s: S, row: usize, sums: &[f32], total: f32) {
         let Attention { interleaved, value_depth, zero_nan, .. } = *self.attention;
-        assert!(self.rows.contains(&row));
+        debug_assert!(self.rows.contains(&row));
         let start = self.out_start + row * interleaved * value_depth;
         // SAFETY: no other task has this row of this head.
         let out = unsafe { self.out.part(start..start + value_depth) };
@@ -180,22 +191,31 @@ impl Job for Worker<'_, '_> {
     type Output = ();
 
     fn run<S: Simd>(self, s: S) {
-        let Worker { attention, run, tasks, space: Workspace { rounded, lines, .. }, out } = self;
-        let Attention { queries, keys, .. } = *attention;
-        let (per_head, int8) = (queries.div_ceil(run), attention.int8 && queries.min(keys) >= MANY);
+        let Worker { attention, run, tasks, space, out } = self;
+        let Workspace { rounded, integer_rows, float_rows, lines, .. } = space;
+        let Attention { queries, keys, softcap, .. } = *attention;
+        let (per_head, int8) =
+            (queries.div_ceil(run), attention.int8 && softcap.is_none() && queries.min(keys) >= MANY);
         // The keys and values that `rounded` holds.
         let mut source = None;
         for task in tasks {
             let (index, first) = (task / per_head, task % per_head * run);
-            let (Head { k, v, .. }, end) = (attention.heads[index], queries.min(first + run));
-            for first in (first..end).step_by(S::PANEL) {
-                let task = &attention.task(index, first..end.min(first + S::PANEL), out);
-                if int8 && source.replace((k, v)) != Some((k, v)) {
-                    s.enter(integer::Round { task, rounded });
-                }
-                if !(int8 && s.enter(tiled::Attend { task, products: rounded, lines })) {
-                    s.enter(tiled::Attend { task, products: task, lines });
-                }
+            let (Head { k, v, .. }, head) = (attention.heads[index], attention.task(index, &[], out));
+            if source.replace((k, v)) != Some((k, v)) {
+                rounded.clear();
+            }
+            integer_rows.clear();
+            float_rows.clear();
+            // A query that sees only the first few keys is treated as if the others were not there.
+            for row in first..queries.min(first + run) {
+                let long = int8 && mask::visible(&head, row, MANY - 1..keys).next().is_some();
+                if long { &mut *integer_rows } else { &mut *float_rows }.push(row);
+            }
+            for rows in integer_rows.chunks(S::PANEL) {
+                s.enter(integer::Attend { task: &Task { rows, ..head }, rounded, lines, declined: float_rows });
+            }
+            for rows in float_rows.chunks(S::PANEL) {
+                s.enter(float::Attend { task: &Task { rows, ..head }, lines });
             }
         }
     }

@@ -15,8 +15,12 @@ struct Parameters {
     // The output is [heads / interleaved][query][interleaved][value_depth].
     interleaved: u32,
     masked: u32,
+    // From key to key.
+    mask_step: u32,
     zero_nan: u32,
     scale: f32,
+    // Zero for none.
+    softcap: f32,
 }
 
 @group(0) @binding(0) var<uniform> p: Parameters;
@@ -51,8 +55,12 @@ fn main(place: Place) {
             score += q[q_start + at] * k[k_start + key * p.strides.y + at];
         }
         score *= p.scale;
+        if p.softcap > 0.0 {
+            // Some drivers' tanh overflows.
+            score = p.softcap * tanh(clamp(score / p.softcap, -15.0, 15.0));
+        }
         if p.masked == 1u {
-            score += mask[mask_start + key];
+            score += mask[mask_start + key * p.mask_step];
         }
         scores[place.thread] = score;
         workgroupBarrier();

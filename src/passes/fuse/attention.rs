@@ -1,15 +1,15 @@
-//! A softmax between two products, with any scaling, one additive mask, and a guard against NaN.
+//! A softmax between two products, with any scaling and soft cap, one additive mask, and a guard against NaN.
 //!
 //! Every axis of the scores but the queries' and the keys' counts heads. That covers batches and
 //! grouped heads alike, in whatever order declutter has left them.
 
-use super::pattern::{fact, is_f32, next, operands, readers, scalar, scaled, trace};
+use super::pattern::{fact, is_f32, is_unary, next, operands, readers, scalar, scaled, trace};
 use crate::ops::{Attention, View};
 use crate::passes::wire::{permute, wire};
 use tract_core::internal::*;
 use tract_core::ops::einsum::EinSum;
 use tract_core::ops::logic::Iff;
-use tract_core::ops::math::Add;
+use tract_core::ops::math::{Add, Tanh};
 use tract_core::ops::nn::{Softmax, SoftmaxKind};
 use tract_quant_kernels::Kernel;
 
@@ -40,7 +40,8 @@ pub fn detect(kernel: Kernel, model: &TypedModel, softmax: &TypedNode) -> TractR
     let y_shape = &mix.node.outputs[0].fact.shape;
     let shape = mix.places.iter().map(|&place| y_shape[place].clone()).collect();
     let query_axis = mix.places.len() - 2;
-    let op = Attention { kernel, int8: false, views, scale, zero_nan: guard.is_some(), keys: None, shape, query_axis };
+    let (softcap, zero_nan) = (scores.softcap, guard.is_some());
+    let op = Attention { kernel, int8: false, views, scale, softcap, zero_nan, keys: None, shape, query_axis };
     let y = wire(&mut patch, &softmax.name, op, &inputs)?;
     let mut order: Vec<usize> = (0..mix.places.len()).collect();
     order.sort_unstable_by_key(|&axis| mix.places[axis]);
@@ -73,6 +74,7 @@ struct Scores {
     k: (OutletId, View),
     mask: Option<(OutletId, View)>,
     scale: f32,
+    softcap: Option<f32>,
     /// Axes of the scores.
     query: usize,
     key: usize,
@@ -84,7 +86,7 @@ impl Scores {
         let masked = operands::<Add>(model.node(input.node)).map(|(scores, mask)| (scores, Some(mask)));
         masked.chain([(input, None)]).find_map(|(mut scores, mask)| {
             // Regrouping the heads leaves them in order, and the last `intact` axes as they are.
-            let (mut scale, mut intact) = (1.0, shape.rank());
+            let (mut scale, mut softcap, mut intact) = (1.0, None, shape.rank());
             let own = &fact(model, scores).shape;
             if own.rank() != shape.rank()
                 || own.iter().zip(shape.iter()).enumerate().any(|(axis, (a, b))| a != b && (axis != key || a.is_one()))
@@ -97,6 +99,10 @@ impl Scores {
                     (Some((x, factor)), _) => (scores, scale) = (x, scale * factor),
                     (_, Some(AxisOp::Reshape(at, _, to))) => {
                         (scores, intact) = (node.inputs[0], intact.min(node.outputs[0].fact.rank() - at - to.len()));
+                    }
+                    // `c * tanh(x)` is the soft cap `c` on `c * x`.
+                    _ if is_unary::<Tanh>(node) && softcap.is_none() && scale > 0.0 => {
+                        (scores, softcap) = (node.inputs[0], Some(scale));
                     }
                     _ => break node,
                 }
@@ -130,6 +136,7 @@ impl Scores {
                 k: operand(k, inner_key),
                 mask,
                 scale,
+                softcap,
                 query,
                 key,
             })
