@@ -14,6 +14,7 @@ mod proto;
 mod recognize;
 mod rewrite;
 mod tensor;
+mod unfuse;
 
 mod write;
 
