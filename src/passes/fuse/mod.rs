@@ -17,6 +17,7 @@ pub mod pattern;
 mod prologue;
 mod reshape;
 mod rotary;
+mod standard;
 
 use tract_core::internal::*;
 use tract_quant_kernels::Kernel;
@@ -37,6 +38,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("reshape", reshape::hoist),
     ("epilogue", epilogue::absorb),
     ("merge", merge::siblings),
+    ("standard", standard::replace),
 ];
 
 /// Rules that would hide from calibration and decoding what they look for, and so wait until a graph is to be run.

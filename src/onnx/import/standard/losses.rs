@@ -1,0 +1,44 @@
+//! `NegativeLogLikelihoodLoss` and `SoftmaxCrossEntropyLoss`, which models exported with their labels end in.
+
+use super::build::*;
+use crate::onnx::import::wiring::Wiring;
+use crate::onnx::proto::Attribute;
+use tract_core::internal::*;
+
+pub fn loss(w: &mut Wiring) -> Outputs {
+    let (node, mut logs, mut labels) = (w.node, w.input(0)?, w.cast(w.input(1)?, DatumType::I64)?);
+    let (own, classes) = (kind(w, logs), || vec![Attribute::int("axis", 1)]);
+    ensure!(w.fact(labels).rank() > 0, "its labels have no batch");
+    if node.op_type == "SoftmaxCrossEntropyLoss" {
+        logs = w.onnx("LogSoftmax", &[logs], classes())?;
+    }
+    let ignored = match node.attribute("ignore_index") {
+        Some(_) => with(w, "Equal", labels, node.int("ignore_index", 0) as f64)?,
+        None => filled(w, DatumType::Bool, 0.0, &shape(w, labels))?,
+    };
+    let unless_ignored = |w: &mut Wiring, x: OutletId| {
+        let zero = scalar(w, kind(w, x), 0.0)?;
+        apply(w, "Where", &[ignored, zero, x])
+    };
+    labels = unless_ignored(w, labels)?;
+    let weights = match w.optional(2) {
+        Some(weights) => apply(w, "Gather", &[weights, labels])?,
+        None => scalar(w, own, 1.0)?,
+    };
+    let indices = w.op(AxisOp::Add(1), &[labels])?;
+    let picked = w.onnx("GatherElements", &[logs, indices], classes())?;
+    let picked = w.op(AxisOp::Rm(1), &[picked])?;
+    let inputs = [apply(w, "Neg", &[picked])?, weights];
+    let losses = apply(w, "Mul", &inputs)?;
+    let (losses, weights) = (unless_ignored(w, losses)?, unless_ignored(w, weights)?);
+    let total = |w: &mut Wiring, x| w.onnx("ReduceSum", &[x], vec![Attribute::int("keepdims", 0)]);
+    let y = match node.text("reduction", "mean") {
+        "none" => losses,
+        "sum" => total(w, losses)?,
+        _ => {
+            let inputs = [total(w, losses)?, total(w, weights)?];
+            apply(w, "Div", &inputs)?
+        }
+    };
+    wanted(w, [y, logs])
+}

@@ -1,0 +1,129 @@
+//! Products and convolutions whose weights are not sites, and the ops that are built on them.
+
+use super::build::*;
+use super::window::{spec, transposed, windows};
+use crate::onnx::import::wiring::Wiring;
+use crate::onnx::proto::Attribute;
+use crate::ops::standard::Function;
+use tract_core::internal::*;
+use tract_core::ops::cnn::{Conv, Deconv, KernelFormat, PoolSpec};
+use tract_core::ops::einsum::EinSum;
+
+fn contract(w: &mut Wiring, axes: &str) -> TractResult<OutletId> {
+    let inputs = [numbers(w, 0)?, numbers(w, 1)?];
+    w.op(EinSum::with_default_compute(axes.parse()?, kind(w, inputs[0])), &inputs)
+}
+
+pub fn matmul(w: &mut Wiring) -> Outputs {
+    match [w.input(0)?, w.input(1)?].map(|x| w.fact(x).rank()) {
+        [1, 1] => Ok(tvec!(contract(w, "k,k->")?)),
+        [0, _] | [_, 0] => bail!("it cannot multiply a scalar"),
+        _ => by_tract(w),
+    }
+}
+
+/// The left side may have any rank.
+pub fn gemm(w: &mut Wiring) -> Outputs {
+    let (node, rank) = (w.node, w.fact(w.input(0)?).rank());
+    let rows: String = ('A'..='Z').take(rank.saturating_sub(1)).collect();
+    let mut left = rows.clone();
+    left.insert(rows.len().saturating_sub(usize::from(flag(node, "transA"))), 'k');
+    let y = contract(w, &format!("{left},{}->{rows}n", if flag(node, "transB") { "nk" } else { "kn" }))?;
+    let scaled = |w: &mut Wiring, x: OutletId, name: &str| match node.float(name, 1.0) {
+        1.0 => Ok(x),
+        factor => with(w, "Mul", x, factor),
+    };
+    let y = scaled(w, y, "alpha")?;
+    let Some(bias) = w.optional(2).filter(|_| node.float("beta", 1.0) != 0.0) else { return Ok(tvec!(y)) };
+    let bias = scaled(w, bias, "beta")?;
+    Ok(tvec!(apply(w, "Add", &[y, bias])?))
+}
+
+pub fn einsum(w: &mut Wiring) -> Outputs {
+    by_tract(w)
+}
+
+/// The input, the weights and the bias of a convolution, with the weights' shape and the number of groups.
+fn conv_operands(w: &mut Wiring) -> TractResult<([OutletId; 3], Vec<usize>, usize)> {
+    let (x, weights, groups) = (w.input(0)?, w.input(1)?, count(w.node, "group", 1, 1)?);
+    let sizes = w.fact(weights).shape.as_concrete().context("its weights have no fixed shape")?.to_vec();
+    let fits = sizes.len() > 2 && sizes.len() == w.fact(x).rank() && sizes[0].is_multiple_of(groups);
+    ensure!(fits, "weights of shape {sizes:?} in {groups} groups do not fit an input of [{:?}]", w.fact(x).shape);
+    Ok(([x, weights, w.optional(2).map_or_else(|| scalar(w, kind(w, x), 0.0), Ok)?], sizes, groups))
+}
+
+pub fn conv(w: &mut Wiring) -> Outputs {
+    let (inputs, sizes, group) = conv_operands(w)?;
+    let spec = spec(&windows(w.node, &sizes[2..])?);
+    let spec = PoolSpec { input_channels: sizes[1] * group, output_channels: sizes[0], ..spec };
+    Ok(tvec!(w.op(Conv::with_default_compute(spec, KernelFormat::OIHW, group, kind(w, inputs[0])), &inputs)?))
+}
+
+pub fn conv_transpose(w: &mut Wiring) -> Outputs {
+    let ([x, weights, bias], sizes, groups) = conv_operands(w)?;
+    let (spec, extra) = transposed(w.node, &sizes[2..], &shape(w, x)[2..])?;
+    let spec = PoolSpec { input_channels: sizes[0], output_channels: sizes[1] * groups, ..spec };
+    let with_taps = |front: &[usize]| front.iter().chain(&sizes[2..]).map(TDim::from).collect::<Vec<_>>();
+    let weights = reshape(w, weights, &with_taps(&[groups, sizes[0] / groups, sizes[1]]))?;
+    let weights = w.op(AxisOp::Move(1, 2), &[weights])?;
+    let weights = reshape(w, weights, &with_taps(&[groups * sizes[1], sizes[0] / groups]))?;
+    let op = Deconv::with_default_compute(spec, KernelFormat::OIHW, extra, groups, kind(w, x));
+    Ok(tvec!(w.op(op, &[x, weights, bias])?))
+}
+
+/// A depthwise convolution over the state and the input, joined. The end of that is the next state.
+pub fn causal_conv(w: &mut Wiring) -> Outputs {
+    let (x, weights, dilation) = (w.input(0)?, w.input(1)?, count(w.node, "dilation", 1, 1)?);
+    let ([batch, _, len], [channels, _, taps]) = (fixed_rank(w, x)?, fixed_rank(w, weights)?);
+    let (taps, mut terms) = (taps.to_usize()?, w.optional(2).map(|bias| along(w, bias, 1, 3)).transpose()?);
+    ensure!((1..=1 << 10).contains(&taps), "its kernel has {taps} taps");
+    let history = (taps - 1) * dilation;
+    let past = w.optional(3).map_or_else(|| filled(w, kind(w, x), 0.0, &[batch, channels, history.into()]), Ok)?;
+    let joined = w.onnx("Concat", &[past, x], vec![Attribute::int("axis", 2)])?;
+    let y = in_f32(w, joined, |w, joined| {
+        terms = terms.map(|bias| w.cast(bias, kind(w, joined))).transpose()?;
+        for tap in 0..taps {
+            let weights = slice(w, weights, 2, tap.into(), (tap + 1).into())?;
+            let (weights, start) = (w.cast(weights, kind(w, joined))?, tap * dilation);
+            let inputs = [slice(w, joined, 2, start.into(), len.clone() + start)?, along(w, weights, 1, 3)?];
+            let term = apply(w, "Mul", &inputs)?;
+            terms = Some(terms.map_or(Ok(term), |sum| apply(w, "Add", &[sum, term]))?);
+        }
+        let y = terms.context("it has a tap")?;
+        if w.node.text("activation", "none") == "none" { Ok(y) } else { apply(w, "Swish", &[y]) }
+    })?;
+    let present = slice(w, joined, 2, len.clone(), len + history)?;
+    wanted(w, [y, present])
+}
+
+pub fn linear_attention(w: &mut Wiring) -> Outputs {
+    let (node, rule) = (w.node, w.node.text("update_rule", "gated_delta"));
+    let (gated, delta) = (rule.starts_with("gated"), rule.ends_with("delta"));
+    let given = [4, 5].map(|index| w.optional(index).is_some());
+    ensure!(given == [gated, delta], "its decay and beta inputs do not fit the rule {rule}");
+    let (readers, heads) = (count(node, "q_num_heads", 0, 1)?, count(node, "kv_num_heads", 0, 1)?);
+    let mut inputs = vec![];
+    for (index, heads) in [readers, heads, heads].into_iter().enumerate() {
+        let [batch, tokens, width] = fixed_rank(w, w.input(index)?)?;
+        inputs.push(reshape(w, w.input(index)?, &[batch, tokens, heads.into(), width / heads])?);
+    }
+    let ([batch, tokens, _, depth], [.., width]) = (fixed_rank(w, inputs[0])?, fixed_rank::<4>(w, inputs[2])?);
+    let scale = match node.float("scale", 0.0) {
+        0.0 => (depth.to_i64()? as f32).sqrt().recip(),
+        scale => scale,
+    };
+    let (own, state) = (kind(w, inputs[0]), tvec!(batch.clone(), heads.into(), depth, width.clone()));
+    inputs.push(w.optional(3).map_or_else(|| filled(w, own, 0.0, &state), Ok)?);
+    inputs.extend([4, 5].into_iter().filter_map(|index| w.optional(index)));
+    let apart = tvec!(batch.clone(), tokens.clone(), readers.into(), width.clone());
+    let facts = vec![(own, apart), (kind(w, inputs[3]), state)];
+    let outputs = function(w, Function::LinearAttention { scale, gated, delta }, &inputs, facts)?;
+    let y = reshape(w, outputs[0], &[batch, tokens, width * readers])?;
+    wanted(w, [y, outputs[1]])
+}
+
+pub fn det(w: &mut Wiring) -> Outputs {
+    let (x, shape) = (w.input(0)?, shape(w, w.input(0)?));
+    let [batch @ .., _, _] = &*shape else { bail!("its input holds no matrix") };
+    function_of_shape(w, Function::Det, &[x], batch.into())
+}
