@@ -1,10 +1,13 @@
-//! Questions about a tract graph's inputs and outputs, and a guard around tract itself.
+//! Questions about a tract graph's inputs and outputs.
 
-use crate::ops::Concat;
+use crate::ops::conditions::fits;
+use crate::ops::{Concat, Dispatch};
 use crate::passes::{graphs, weights};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use tract_core::internal::*;
 use tract_core::ops::array::TypedConcat;
+
+pub use crate::ops::conditions::Conditions;
+pub use crate::panic::guard;
 
 /// The declared name, type and shape of an input or output.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -121,10 +124,44 @@ pub fn quantized_share(model: &TypedModel, symbols: &SymbolValues) -> Option<f64
     (total > 0.0).then(|| quantized / total)
 }
 
-/// Turns a panic into an error. tract panics on some malformed graphs and out-of-range inputs.
-pub fn guard<T>(work: impl FnOnce() -> TractResult<T>) -> TractResult<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(anyhow!("the model or its input is invalid: {}", message.unwrap_or("no reason given")))
-    })
+/// Whether the graph is right for these inputs. If not, it must be imported again for them.
+pub fn accepts(model: &TypedModel, inputs: &[TValue]) -> bool {
+    !is_deferred(model) && fits(inner_graph(model), inputs)
+}
+
+/// Whether it has no conditions, and no two dimensions of its inputs depend on each other.
+pub fn fits_any_size(model: &TypedModel) -> bool {
+    let facts = model.inputs.iter().filter_map(|&input| model.outlet_fact(input).ok());
+    let free: Vec<&TDim> = facts.flat_map(|fact| fact.shape.iter()).filter(|dim| dim.as_i64().is_none()).collect();
+    (0..free.len()).all(|at| matches!(free[at], TDim::Sym(_)) && !free[..at].contains(&free[at]))
+        && graphs(model).into_iter().all(|graph| Conditions::of(graph).0.is_empty())
+}
+
+/// Whether the graph could not be typed without its inputs, and is one op that types it when they arrive.
+pub fn is_deferred(model: &TypedModel) -> bool {
+    Dispatch::of(model).is_some_and(|op| op.general.is_none())
+}
+
+/// The graph with a loaded model's ops. A model whose plan depends on the sizes of its inputs holds that graph
+/// inside one op, which picks the plan.
+pub fn inner_graph(model: &TypedModel) -> &TypedModel {
+    Dispatch::of(model).and_then(|op| op.general.as_ref()).map_or(model, |plan| plan.model())
+}
+
+/// The plan that has run inputs such as these. If it is not `model` itself, it has no executor.
+pub fn plan_for(model: &Arc<TypedRunnableModel>, inputs: &[TValue]) -> Arc<TypedRunnableModel> {
+    Dispatch::of(model.model()).and_then(|op| op.known_plan(inputs)).unwrap_or_else(|| model.clone())
+}
+
+fn tested_key(input: &str) -> String {
+    format!("tract_quant.tested_value.{input}")
+}
+
+pub fn set_tested_value(model: &mut TypedModel, input: &str, value: i64) {
+    model.properties.insert(tested_key(input), rctensor0(value));
+}
+
+/// The constant that the graph compares a small integer input with.
+pub fn tested_value(model: &TypedModel, input: &str) -> Option<i64> {
+    model.properties.get(&tested_key(input))?.cast_to_scalar().ok()
 }

@@ -3,8 +3,9 @@
 #[cfg(feature = "quantize")]
 use crate::checkpoint::{Checkpoint, Named};
 use crate::format::precision_name;
-use crate::graph::{Signature, guard, quantized_share};
+use crate::graph::{Signature, quantized_share};
 use crate::interface::Interface;
+use crate::panic::guard;
 use crate::passes;
 use crate::site::{Reason, Site};
 use crate::stored::{Declared, Stored};
@@ -34,6 +35,8 @@ pub struct Inspection {
     pub quantized_macs_share: Option<f64>,
     /// Why the model cannot be run, if it cannot.
     pub problem: Option<String>,
+    /// Every op, attribute and type in it that is not supported, with the first place that has it.
+    pub unsupported: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -97,6 +100,7 @@ pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<
         tensors: sites.iter().map(WeightInfo::new).collect(),
         quantized_bytes_share: quantized as f64 / stored.len() as f64,
         quantized_macs_share,
+        unsupported: if problem.is_some() { stored.missing() } else { vec![] },
         problem,
     })
 }
@@ -122,5 +126,6 @@ fn describe_checkpoint(checkpoint: Checkpoint) -> Inspection {
         quantized_bytes_share: 0.0,
         quantized_macs_share: None,
         problem: Some("a checkpoint holds no graph".into()),
+        unsupported: vec![],
     }
 }

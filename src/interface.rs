@@ -1,6 +1,6 @@
 //! What a graph shows about its inputs: what each is for, and which sizes it accepts.
 
-use crate::graph::{input_names, overridable_inputs, pasts};
+use crate::graph::{Conditions, inner_graph, input_names, overridable_inputs, pasts};
 use crate::ops::{Attention, Linear, Lookup};
 use crate::passes::take_branch;
 use std::collections::HashSet;
@@ -55,12 +55,14 @@ pub struct Interface {
     pub feeds_past: bool,
     /// Pairs of lengths, the first of which may not exceed the second.
     limits: HashSet<(TDim, TDim)>,
+    conditions: Conditions,
     pinned: Vec<(Symbol, usize)>,
 }
 
 impl Interface {
     /// `pinned` fixes symbolic dimensions by name.
     pub fn new(model: &TypedModel, pinned: &[(String, usize)]) -> TractResult<Interface> {
+        let model = inner_graph(model);
         if let Some(first_step) = take_branch(model, false)? {
             return Interface::new(&first_step, pinned);
         }
@@ -102,6 +104,7 @@ impl Interface {
             overridable: overridable_inputs(model),
             feeds_past: true,
             limits: limits(model),
+            conditions: Conditions::of(model),
             pinned: vec![],
         };
         interface.pin(pinned)?;
@@ -156,7 +159,7 @@ impl Interface {
         };
         let in_table =
             |input: &Input| !matches!(input.role, Role::Positions(rows) if extent.past + extent.length > rows);
-        self.limits.iter().all(holds) && self.inputs.iter().all(in_table)
+        self.limits.iter().all(holds) && self.conditions.hold(&symbols) && self.inputs.iter().all(in_table)
     }
 
     /// The accepted length nearest to `wanted`, shorter ones first.

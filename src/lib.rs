@@ -86,7 +86,7 @@ pub mod samples;
 pub use calibrate::{Comparison, SiteDamage, compare};
 pub use decoder::{Decoder, Sampler};
 pub use format::Format;
-pub use graph::{Signature, input_names, output_names};
+pub use graph::{Signature, inner_graph, input_names, output_names};
 pub use inspect::{Inspection, WeightInfo, files_of, inspect};
 #[cfg(feature = "quantize")]
 pub use plan::{Calibration, Options};

@@ -1,10 +1,13 @@
 //! From a file or a portable graph to something that runs.
 
-use crate::graph::guard;
-use crate::ops::Linear;
+use crate::ops::conditions::Conditions;
+use crate::ops::{Dispatch, Linear};
+use crate::panic::guard;
 use crate::passes::{self, Replacement};
 use crate::stored::Stored;
 use crate::weight::{Arithmetic, Values, Weight};
+#[cfg(feature = "onnx")]
+use crate::{graph::fits_any_size, onnx::Document, panic::Panic};
 use bytes::Bytes;
 use rayon::ThreadPool;
 use std::num::NonZeroUsize;
@@ -13,6 +16,9 @@ use std::sync::{Mutex, PoisonError};
 use tract_core::internal::*;
 use tract_linalg::multithread::Executor;
 use tract_quant_kernels::Kernel;
+
+/// Helpers spin while they wait for work, so beyond this many, threads without a core only starve those that have work.
+const FEW_THREADS: usize = 8;
 
 /// How a model runs.
 ///
@@ -24,7 +30,7 @@ use tract_quant_kernels::Kernel;
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
-    /// By default, the cores that this process may use.
+    /// By default, the cores that this process may use. No more are started than that, or than 8 if that is more.
     pub threads: Option<NonZeroUsize>,
     /// By default, the best that this processor has.
     pub kernel: Kernel,
@@ -94,15 +100,56 @@ impl Settings {
     }
 
     pub(crate) fn load_stored(&self, stored: &Stored) -> TractResult<Arc<TypedRunnableModel>> {
-        guard(|| self.plan(self.lower_stored(stored)?, &RunOptions::default()))
+        guard(|| match stored {
+            #[cfg(feature = "onnx")]
+            Stored::Onnx(document) => self.load_onnx(document),
+            Stored::Nnef(..) => self.plan(self.lower_stored(stored)?, &RunOptions::default()),
+        })
+    }
+
+    /// A graph that is not right for every size runs inside an op that types the model again for the others.
+    #[cfg(feature = "onnx")]
+    fn load_onnx(&self, document: &Document) -> TractResult<Arc<TypedRunnableModel>> {
+        #[cfg(feature = "gpu")]
+        if self.device == Device::Gpu {
+            crate::gpu::Gpu::shared()?;
+        }
+        let (template, options) = (document.template(), RunOptions::default());
+        let (symbolic, lowered) = self.while_packing(document, || {
+            let model = template.import()?;
+            let symbolic = (0..model.inputs.len()).any(|at| model.input_fact(at).is_ok_and(|x| !x.shape.is_concrete()));
+            TractResult::Ok((symbolic, guard(|| self.lower(model))))
+        })??;
+        let general = match lowered.and_then(|model| guard(|| self.optimize(model))) {
+            Ok(model) if Dispatch::of(&model).is_some() || fits_any_size(&model) => return self.order(model, &options),
+            Ok(model) => Some(Conditions::plan(model, &options)?),
+            // tract's passes fail on some symbolic lengths, and not on the numbers.
+            Err(error) if symbolic && error.downcast_ref::<Panic>().is_none_or(|panic| panic.in_tract) => None,
+            Err(error) => return Err(error),
+        };
+        self.plan(template.dispatch(general)?, &options)
+    }
+
+    /// Packs the weights while `work` runs, one at a time, leaving no other copy of them in memory.
+    #[cfg(feature = "onnx")]
+    fn while_packing<T>(&self, document: &Document, work: impl FnOnce() -> T) -> TractResult<T> {
+        let products = document.sites.iter().filter(|site| site.ops != ["Gather"] && self.device == Device::Cpu);
+        let mut weights: Vec<Arc<Weight>> = products.filter_map(|site| site.weight.clone()).collect();
+        largest_first(&mut weights);
+        let pack = |weight: &Arc<Weight>| {
+            weight.packed(self.arithmetic());
+            document.file.release_pages();
+        };
+        Ok(self.side_by_side(work, &weights, pack)?.0)
+    }
+
+    fn lower(&self, mut model: TypedModel) -> TractResult<TypedModel> {
+        passes::lower(&mut model, self.arithmetic()).map(|()| model)
     }
 
     /// The fused graph. Its weights are packed meanwhile, one at a time, and leave no other copy in memory.
     pub(crate) fn lower_stored(&self, stored: &Stored) -> TractResult<TypedModel> {
-        let lower = |model: TractResult<TypedModel>| {
-            let mut model = model?;
-            passes::lower(&mut model, self.arithmetic()).map(|()| model)
-        };
+        let lower = |model: TractResult<TypedModel>| self.lower(model?);
         let pack = |weight: &Weight| {
             let packed = weight.packed(self.arithmetic());
             stored.release_pages();
@@ -137,12 +184,7 @@ impl Settings {
             }
             Stored::Nnef(..) => lower(stored.import()),
             #[cfg(feature = "onnx")]
-            Stored::Onnx(document) => {
-                let products = document.sites.iter().filter(|site| site.ops != ["Gather"]);
-                let mut weights: Vec<Arc<Weight>> = products.filter_map(|site| site.weight.clone()).collect();
-                largest_first(&mut weights);
-                self.side_by_side(|| lower(document.import()), &weights, |weight| drop(pack(weight)))?.0
-            }
+            Stored::Onnx(document) => self.while_packing(document, || lower(document.import()))?,
         }
     }
 
@@ -173,7 +215,15 @@ impl Settings {
     }
 
     /// Finishes a lowered graph, and orders its ops.
-    pub(crate) fn plan(&self, mut model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
+    pub(crate) fn plan(&self, model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
+        self.order(self.optimize(model)?, options)
+    }
+
+    fn optimize(&self, mut model: TypedModel) -> TractResult<TypedModel> {
+        for op in model.nodes_mut().iter_mut().filter_map(|node| node.op_as_mut::<Dispatch>()) {
+            let settings = *self;
+            op.optimize_with(Arc::new(move |model| guard(|| settings.optimize(settings.lower(model)?))));
+        }
         passes::finish(&mut model, self.kernel)?;
         match self.device {
             Device::Cpu => {}
@@ -181,9 +231,13 @@ impl Settings {
             Device::Gpu => crate::gpu::place(&mut model, &crate::gpu::Gpu::shared()?)?,
         }
         model.optimize()?;
+        Ok(model)
+    }
+
+    fn order(&self, model: TypedModel, options: &RunOptions) -> TractResult<Arc<TypedRunnableModel>> {
         keep_buffers_between_runs();
         let executor = options.executor.clone().map_or_else(|| self.executor(), Ok)?;
-        model.into_runnable_with_options(&RunOptions { executor: Some(executor), ..options.clone() })
+        Conditions::plan(model, &RunOptions { executor: Some(executor), ..options.clone() })
     }
 
     /// The same settings for the processor.
@@ -197,7 +251,12 @@ impl Settings {
 
     /// The number of threads that these settings come to.
     pub fn thread_count(&self) -> usize {
-        self.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        match self.threads.map(NonZeroUsize::get) {
+            Some(threads @ ..=FEW_THREADS) => threads,
+            Some(threads) => threads.min(cores().max(FEW_THREADS)),
+            None => cores(),
+        }
     }
 
     pub(crate) fn executor(&self) -> TractResult<Executor> {

@@ -68,6 +68,24 @@ impl Stored {
         }
     }
 
+    /// The same for inputs such as these, with the branches that they settle inlined.
+    pub fn import_for(&self, inputs: &[TValue]) -> TractResult<TypedModel> {
+        match self {
+            #[cfg(feature = "onnx")]
+            Stored::Onnx(document) => document.import_for(inputs),
+            Stored::Nnef(..) => self.import(),
+        }
+    }
+
+    /// Every op, attribute and type that keeps the model from running.
+    pub fn missing(&self) -> Vec<String> {
+        match self {
+            #[cfg(feature = "onnx")]
+            Stored::Onnx(document) => document.template().missing(),
+            Stored::Nnef(..) => vec![],
+        }
+    }
+
     /// In the order in which the ops of [`Stored::import`] number them.
     pub fn sites(&self) -> TractResult<Vec<Site>> {
         match self {

@@ -1,6 +1,6 @@
 //! Timing a model, whole and op by op.
 
-use crate::graph::macs;
+use crate::graph::{macs, plan_for};
 use crate::ops::Linear;
 use crate::passes::weights;
 use crate::runtime::Settings;
@@ -56,6 +56,9 @@ pub fn profile(
     runs: usize,
     settings: &Settings,
 ) -> TractResult<Vec<OpTime>> {
+    sample.run(&mut model.spawn()?)?;
+    let options = RunOptions { executor: Some(settings.executor()?), ..RunOptions::default() };
+    let model = TypedSimplePlan::new_with_options(plan_for(model, &sample.inputs).model().clone(), &options)?;
     let (mut state, graph) = (model.spawn()?, model.model());
     sample.run(&mut state)?;
     #[allow(unused_mut, reason = "only a GPU's regions have parts")]

@@ -81,7 +81,9 @@ impl File {
 
     /// The inputs that a caller must give.
     pub(super) fn inputs_declared(&self) -> Vec<&ValueInfo> {
-        let constants: HashSet<&str> = self.graph.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
+        let sparse = self.graph.sparse_initializer.iter().map(|sparse| &sparse.values);
+        let constants: HashSet<&str> =
+            self.graph.initializer.iter().chain(sparse).map(|tensor| &*tensor.name).collect();
         self.graph.input.iter().filter(|input| !constants.contains(input.name.as_str())).collect()
     }
 

@@ -29,6 +29,12 @@ fn given(graph: &Graph) -> impl Iterator<Item = &str> {
         .iter()
         .map(|input| input.name.as_str())
         .chain(graph.initializer.iter().map(|tensor| tensor.name.as_str()))
+        .chain(graph.sparse_initializer.iter().map(|sparse| sparse.values.name.as_str()))
+}
+
+/// The nodes of a graph and of all the graphs within it.
+pub fn all_nodes(graph: &Graph) -> Vec<&Node> {
+    graph.node.iter().flat_map(|node| [node].into_iter().chain(node.subgraphs().flat_map(all_nodes))).collect()
 }
 
 /// Puts each node after those that it reads from, moving as few as it can.
@@ -49,10 +55,6 @@ pub fn sort(graph: &mut Graph, outer: &[String]) -> TractResult<()> {
                 ready.extend(waiting.remove(output.as_str()).unwrap_or_default());
             }
         }
-    }
-    // Sparse initializers are opaque here, and may be what seems to be missing.
-    if !graph.sparse_initializer.is_empty() {
-        return Ok(());
     }
     let made: HashSet<&str> = graph.node.iter().flat_map(|node| &node.output).map(String::as_str).collect();
     if let Some((name, nodes)) = waiting.iter().min_by_key(|(name, nodes)| (made.contains(**name), nodes[0])) {

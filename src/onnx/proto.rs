@@ -72,8 +72,8 @@ pub struct Graph {
     pub value_info: Vec<ValueInfo>,
     #[prost(bytes = "bytes", repeated, tag = "14")]
     pub quantization_annotation: Vec<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub sparse_initializer: Vec<Bytes>,
+    #[prost(message, repeated, tag = "15")]
+    pub sparse_initializer: Vec<SparseTensor>,
     #[prost(bytes = "bytes", repeated, tag = "16")]
     pub metadata_props: Vec<Bytes>,
 }
@@ -136,8 +136,8 @@ pub struct Attribute {
     pub kind: i32,
     #[prost(string, tag = "21")]
     pub ref_attr_name: String,
-    #[prost(bytes = "bytes", optional, tag = "22")]
-    pub sparse_tensor: Option<Bytes>,
+    #[prost(message, optional, boxed, tag = "22")]
+    pub sparse_tensor: Option<Box<SparseTensor>>,
     #[prost(bytes = "bytes", repeated, tag = "23")]
     pub sparse_tensors: Vec<Bytes>,
 }
@@ -175,6 +175,17 @@ pub struct Tensor {
     pub data_location: i32,
     #[prost(bytes = "bytes", repeated, tag = "16")]
     pub metadata_props: Vec<Bytes>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SparseTensor {
+    /// They bear its name.
+    #[prost(message, required, tag = "1")]
+    pub values: Tensor,
+    #[prost(message, required, tag = "2")]
+    pub indices: Tensor,
+    #[prost(int64, repeated, packed = "false", tag = "3")]
+    pub dims: Vec<i64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,9 +1,10 @@
 //! The element types of ONNX tensors, their data, and the declared types of inputs and outputs.
 
-use super::proto::{Tensor, ValueInfo};
+use super::proto::{SparseTensor, Tensor, ValueInfo};
 use crate::graph::Signature;
 use bytes::Bytes;
 use prost::Message;
+use std::fmt;
 use tract_core::internal::*;
 use tract_onnx::pb;
 use tract_quant_kernels::{Bits, FloatType};
@@ -60,9 +61,25 @@ pub fn float_type(code: i32) -> Option<FloatType> {
     }
 }
 
+/// An error that no sizes of the inputs would cure, so that the model is refused when it is loaded.
+#[derive(Debug)]
+pub struct Unsupported(pub String);
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "not supported: {}", self.0)
+    }
+}
+
+impl std::error::Error for Unsupported {}
+
+pub fn type_name(code: i32) -> String {
+    format!("element type {} ({code})", describe(code).0)
+}
+
 pub fn datum_type(code: i32) -> TractResult<DatumType> {
     let known = pb::tensor_proto::DataType::try_from(code).ok().and_then(|kind| kind.try_into().ok());
-    known.with_context(|| format!("tract has no element type {} ({code})", describe(code).0))
+    known.ok_or_else(|| Unsupported(type_name(code)).into())
 }
 
 pub fn is_nibbles(code: i32) -> bool {
@@ -114,6 +131,16 @@ impl Tensor {
         Ok((bits > 0).then_some(total.div_ceil(8)))
     }
 
+    /// Its value, if it holds one integer of 32 or 64 bits.
+    pub fn lone_integer(&self) -> Option<i64> {
+        let bytes = self.raw_data.as_deref()?;
+        match self.data_type {
+            INT32 => bytes.try_into().ok().map(|bytes| i32::from_le_bytes(bytes).into()),
+            INT64 => bytes.try_into().ok().map(i64::from_le_bytes),
+            _ => None,
+        }
+    }
+
     /// Moves the values into `raw_data`, wherever they were, and checks that they fill the shape.
     pub fn normalize(&mut self) -> TractResult<()> {
         let Some(expected) = self.expected_bytes()? else { return Ok(()) };
@@ -136,6 +163,33 @@ impl Tensor {
             self.dims
         );
         Ok(())
+    }
+}
+
+impl SparseTensor {
+    /// The same tensor with its zeros filled in.
+    pub fn dense(&self) -> TractResult<Tensor> {
+        let (mut values, mut indices) = (self.values.clone(), self.indices.clone());
+        values.normalize().and_then(|()| indices.normalize())?;
+        let mut dense = Tensor { dims: self.dims.clone(), ..values };
+        let (size, len) = (describe(dense.data_type).1 / 8, dense.expected_bytes()?.unwrap_or(0));
+        ensure!(size > 0 && indices.data_type == INT64, "a sparse tensor must hold whole bytes, at indices of 64 bits");
+        ensure!(len <= 1 << 31, "a sparse tensor of shape {:?} would take more than 2 GB", self.dims);
+        let (values, indices) = (dense.raw_data.take().unwrap_or_default(), indices.raw_data.unwrap_or_default());
+        // An index is either a place among all the elements, or one along each axis.
+        let extents = if self.indices.dims.len() == 2 { self.dims.clone() } else { vec![(len / size) as i64] };
+        ensure!(
+            !extents.is_empty() && indices.len() / 8 == values.len() / size * extents.len(),
+            "its indices and values differ in number"
+        );
+        let mut bytes = vec![0; len];
+        for (value, index) in values.chunks(size).zip(indices.chunks(8 * extents.len())) {
+            let mut along = index.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).zip(&extents);
+            let place = along.try_fold(0, |place, (at, &len)| (0..len).contains(&at).then(|| place * len + at));
+            bytes[place.context("one of its indices is out of range")? as usize * size..][..size]
+                .copy_from_slice(value);
+        }
+        Ok(Tensor { raw_data: Some(bytes.into()), ..dense })
     }
 }
 

@@ -1,20 +1,36 @@
 //! `If` and `Loop`. Unlike tract's own `If`, they keep their bodies optimized and planned, and their
 //! results may have lengths that only a run can tell.
 
+use super::conditions::Conditions;
 use std::sync::OnceLock;
 use tract_core::internal::*;
+
+/// The symbols in the shapes and values that a node gives, and those that its bodies use.
+pub fn symbols_of(node: &TypedNode) -> Vec<Symbol> {
+    let facts = node.outputs.iter().map(|output| &output.fact);
+    let values = facts.clone().filter_map(|fact| fact.konst.as_ref().filter(|value| value.datum_type().is_tdim()));
+    let values = values.filter_map(|value| value.as_plain_ram()?.as_slice::<TDim>().ok()).flatten();
+    let dims = facts.flat_map(|fact| fact.shape.iter()).chain(values).filter(|dim| dim.as_i64().is_none());
+    let inner = (node.op_is::<If>() || node.op_is::<Loop>()).then(|| node.op.required_bound_symbols(&[]));
+    dims.flat_map(TDim::symbols).chain(inner.into_iter().flatten()).collect()
+}
 
 /// A graph within an op.
 #[derive(Clone, Debug)]
 pub struct Body {
     model: Arc<TypedModel>,
+    /// Every symbol in it. The outer graph must find those that are its own before the body runs.
+    symbols: Arc<[Symbol]>,
     optimized: bool,
     plan: OnceLock<Arc<TypedRunnableModel>>,
 }
 
 impl Body {
     pub fn new(model: TypedModel) -> Body {
-        Body { model: model.into(), optimized: false, plan: OnceLock::new() }
+        let mut symbols: Vec<Symbol> = model.nodes().iter().flat_map(symbols_of).collect();
+        symbols.sort_unstable();
+        symbols.dedup();
+        Body { model: model.into(), symbols: symbols.into(), optimized: false, plan: OnceLock::new() }
     }
 
     pub fn model(&self) -> &TypedModel {
@@ -36,7 +52,7 @@ impl Body {
         if let Some(plan) = self.plan.get() {
             return plan.spawn();
         }
-        let plan = TypedSimplePlan::new(self.model.clone())?;
+        let plan = Conditions::plan(self.model.clone(), &RunOptions::default())?;
         self.plan.get_or_init(|| plan).spawn()
     }
 }
@@ -54,7 +70,7 @@ fn run(state: &mut TypedSimpleState, ctx: &EvalContext, inputs: TVec<TValue>) ->
 }
 
 macro_rules! control_op {
-    ($type:ty, $name:literal) => {
+    ($type:ty, $name:literal, $bodies:expr) => {
         impl Eq for $type {}
 
         impl Op for $type {
@@ -64,6 +80,11 @@ macro_rules! control_op {
 
             fn mints_runtime_symbols(&self) -> bool {
                 true
+            }
+
+            fn required_bound_symbols(&self, _: &[&TypedFact]) -> TVec<Symbol> {
+                let bodies: fn(&$type) -> &[Body] = $bodies;
+                bodies(self).iter().flat_map(|body| body.symbols.iter().cloned()).collect()
             }
 
             op_as_typed_op!();
@@ -79,7 +100,7 @@ pub struct If {
     pub facts: TVec<TypedFact>,
 }
 
-control_op!(If, "If");
+control_op!(If, "If", |op| &op.bodies);
 
 impl EvalOp for If {
     not_out_of_plan!();
@@ -116,7 +137,7 @@ pub struct Loop {
     pub facts: TVec<TypedFact>,
 }
 
-control_op!(Loop, "Loop");
+control_op!(Loop, "Loop", |op| std::slice::from_ref(&op.body));
 
 impl EvalOp for Loop {
     not_out_of_plan!();

@@ -2,9 +2,8 @@
 
 use super::op;
 use tract_core::internal::*;
-use tract_core::ops::array::{self, PadMode};
 
-/// One of tract's ops, which is given numbers for its symbolic inputs, and is the origin of no symbol.
+/// Another op, hidden from tract's optimizer. It is given numbers for its symbolic inputs, and is the origin of no symbol.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Late(pub Box<dyn TypedOp>);
 
@@ -53,38 +52,72 @@ impl TypedOp for After {
     }
 }
 
-/// Padding by amounts that may turn out negative, and then crop.
+/// An op that finds lengths, with facts in which every length that a run finds has a symbol of the op's own.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pad {
-    /// Before and after, for each axis.
-    pub pads: Vec<[TDim; 2]>,
-    pub mode: PadMode,
+pub struct Origin {
+    pub op: Late,
+    pub facts: TVec<TypedFact>,
 }
 
-op!(Pad, |_| "LatePad");
+op!(Origin, |_| "Origin", mints: |_| true);
 
-impl EvalOp for Pad {
+impl EvalOp for Origin {
     not_out_of_plan!();
 
     fn eval(&self, ctx: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
-        let (mut x, mut pads) = (args_1!(inputs), vec![]);
-        for (axis, [before, after]) in self.pads.iter().enumerate() {
-            let (before, after) = (before.eval_to_i64(ctx.symbols)?, after.eval_to_i64(ctx.symbols)?);
-            if before < 0 || after < 0 {
-                let end = x.shape()[axis] as i64 + after.min(0);
-                x = x.slice(axis, (-before).max(0) as usize, end.try_into()?)?.into();
-            }
-            pads.push((before.max(0) as usize, after.max(0) as usize));
-        }
-        array::Pad::new(pads, self.mode.clone()).eval(ctx, tvec!(x))
+        self.op.eval(ctx, inputs)
     }
 }
 
-impl TypedOp for Pad {
+impl TypedOp for Origin {
+    as_op!();
+
+    fn output_facts(&self, _: &[&TypedFact]) -> TractResult<TVec<TypedFact>> {
+        Ok(self.facts.clone())
+    }
+}
+
+/// Gives a tensor the lengths that the algebra cannot show it to have. The run checks them, and copies nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fit {
+    pub shape: ShapeFact,
+    /// Whether a length of 1 fits any other, by being repeated.
+    pub broadcasts: bool,
+}
+
+op!(Fit, |_| "Fit");
+
+impl EvalOp for Fit {
+    op_out_of_plan!();
+
+    fn eval(&self, ctx: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
+        let (wanted, found) = (self.shape.eval_to_usize(ctx.symbols)?, inputs[0].shape());
+        if **wanted == *found {
+            return Ok(inputs);
+        }
+        let repeats =
+            self.broadcasts && found.iter().zip(&*wanted).all(|(found, wanted)| found == wanted || *found == 1);
+        ensure!(repeats, "a tensor has shape {found:?} where {wanted:?} is needed");
+        Ok(tvec!(inputs[0].broadcast_to_shape(&wanted)?.into()))
+    }
+}
+
+impl TypedOp for Fit {
     as_op!();
 
     fn output_facts(&self, inputs: &[&TypedFact]) -> TractResult<TVec<TypedFact>> {
-        let dims = inputs[0].shape.iter().zip(&self.pads).map(|(len, [before, after])| len.clone() + before + after);
-        Ok(tvec!(inputs[0].datum_type.fact(dims.collect::<TVec<_>>())))
+        Ok(tvec!(inputs[0].datum_type.fact(self.shape.clone())))
+    }
+
+    fn change_axes(
+        &self,
+        model: &TypedModel,
+        node: &TypedNode,
+        _: InOut,
+        change: &AxisOp,
+    ) -> TractResult<Option<AxisChangeConsequence>> {
+        let (mut input, mut op) = (model.outlet_fact(node.inputs[0])?.shape.clone(), self.clone());
+        rule_if!(change.change_shape(&mut input, false).is_ok() && change.change_shape(&mut op.shape, false).is_ok());
+        Ok(Some(AxisChangeConsequence::new(model, node, Some(Box::new(op)), change)))
     }
 }

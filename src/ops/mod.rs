@@ -4,7 +4,10 @@ mod attention;
 mod cache;
 mod combine;
 mod concat;
+pub mod conditions;
 mod control;
+mod dispatch;
+pub mod dynamic;
 mod filter;
 mod late;
 mod linear;
@@ -20,9 +23,10 @@ pub use attention::Attention;
 pub use cache::Cache;
 pub use combine::Combine;
 pub use concat::Concat;
-pub use control::{Body, If, Loop};
+pub use control::{Body, If, Loop, symbols_of};
+pub use dispatch::{Dispatch, Typing};
 pub use filter::{Depthwise, Filter};
-pub use late::{After, Late, Pad};
+pub use late::{After, Fit, Late, Origin};
 pub use linear::{Branch, Linear, Projection};
 pub use lookup::{Lookup, row_of};
 pub use norm::Norm;
@@ -35,9 +39,9 @@ use tract_core::ops::cnn::PoolSpec;
 use tract_linalg::multithread::{Executor, current_tract_executor};
 use tract_quant_kernels::{Axis, Team, Window};
 
-/// The parts of `Op` that every op here has alike.
+/// The parts of `Op` that every op here has alike. `mints` says whether it finds the value of a symbol.
 macro_rules! op {
-    ($type:ty, $name:expr) => {
+    ($type:ty, $name:expr $(, mints: $mints:expr)?) => {
         impl Eq for $type {}
 
         impl Op for $type {
@@ -45,6 +49,11 @@ macro_rules! op {
                 let name: fn(&$type) -> &'static str = $name;
                 name(self).into()
             }
+
+            $(fn mints_runtime_symbols(&self) -> bool {
+                let mints: fn(&$type) -> bool = $mints;
+                mints(self)
+            })?
 
             fn validation(&self) -> Validation {
                 Validation::Rounding

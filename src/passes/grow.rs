@@ -3,10 +3,13 @@
 //! tract's `wire_node` and `add_const` look through every node that is already there.
 
 use super::wire::wire;
-use crate::ops::After;
+use crate::ops::{After, symbols_of};
 use tract_core::internal::*;
 use tract_core::ops::cast::cast;
 use tract_core::ops::konst::Const;
+
+/// A constant gets another node for every so many readers, since tract's passes compare each pair of a node's readers.
+const MOST_READERS: usize = 256;
 
 #[derive(Clone)]
 pub enum Value {
@@ -37,13 +40,20 @@ impl Growing {
             Value::Wire(outlet) => return Ok(outlet),
             Value::Constant(tensor) => tensor,
         };
-        if let Some(&outlet) = self.constants.get(&tensor) {
+        if let Some(&outlet) = self.constants.get(&tensor)
+            && self.model.outlet_successors(outlet).len() < MOST_READERS
+        {
             return Ok(outlet);
         }
-        let (name, fact) = (format!("constant ({})", self.model.nodes().len()), TypedFact::try_from(tensor.clone())?);
-        let outlet = self.model.add_node(name, Const::new(tensor.clone())?, tvec!(fact))?.into();
+        let outlet = self.constant(tensor.clone())?;
         self.constants.insert(tensor, outlet);
         Ok(outlet)
+    }
+
+    /// A node for the tensor, whether or not it has one.
+    pub fn constant(&mut self, tensor: Arc<Tensor>) -> TractResult<OutletId> {
+        let (name, fact) = (format!("constant ({})", self.model.nodes().len()), TypedFact::try_from(tensor.clone())?);
+        Ok(self.model.add_node(name, Const::new(tensor)?, tvec!(fact))?.into())
     }
 
     /// Copies the nodes that `outlet` of `from` depends on. `known` has those that are here already.
@@ -101,28 +111,32 @@ impl Growing {
     }
 
     /// A node that finds a length must run, even if nothing but that length is used of it.
+    #[allow(clippy::mutable_key_type, reason = "a symbol hashes by its id")]
     fn keep_origins(&mut self) -> TractResult<()> {
-        let (order, model) = (self.model.eval_order()?, &mut self.model);
-        let lengths = |node: &TypedNode| {
-            node.outputs
-                .iter()
-                .flat_map(|output| output.fact.shape.iter().chain(&output.fact.uniform_tdim).flat_map(TDim::symbols))
-                .collect::<Vec<_>>()
-        };
-        let live = || order.iter().map(|&id| model.node(id));
-        let origins = model
-            .inputs
-            .iter()
-            .map(|input| model.node(input.node))
-            .chain(live().filter(|node| node.op.mints_runtime_symbols()));
-        let found: Vec<Symbol> = origins.flat_map(lengths).collect();
-        let missing: Vec<Symbol> = live().flat_map(lengths).filter(|symbol| !found.contains(symbol)).collect();
-        let needed = model.nodes().iter().filter(|node| {
-            node.op.mints_runtime_symbols() && lengths(node).iter().any(|symbol| missing.contains(symbol))
-        });
-        let inputs: Vec<OutletId> =
-            model.outputs.first().copied().into_iter().chain(needed.map(|node| node.id.into())).collect();
-        if inputs.len() > 1 {
+        let model = &mut self.model;
+        let mut origins = HashMap::new();
+        for node in model.nodes().iter().filter(|node| node.op.mints_runtime_symbols()) {
+            for symbol in node.outputs.iter().flat_map(|output| output.fact.shape.iter()).flat_map(TDim::symbols) {
+                origins.entry(symbol).or_insert(node.id);
+            }
+        }
+        origins.retain(|_, id| !model.node(*id).inputs.is_empty());
+        let (mut live, mut wanted, mut inputs) = (vec![false; model.nodes().len()], vec![], vec![]);
+        let mut todo: Vec<usize> =
+            model.outputs.iter().map(|output| output.node).filter(|_| !origins.is_empty()).collect();
+        loop {
+            while let Some(id) = todo.pop() {
+                if !std::mem::replace(&mut live[id], true) {
+                    todo.extend(model.node(id).inputs.iter().map(|input| input.node));
+                    wanted.extend(symbols_of(model.node(id)).iter().filter_map(|symbol| origins.get(symbol)));
+                }
+            }
+            let Some(dead) = std::iter::from_fn(|| wanted.pop()).find(|&id: &usize| !live[id]) else { break };
+            todo.push(dead);
+            inputs.push(dead.into());
+        }
+        if !inputs.is_empty() {
+            inputs.insert(0, model.outputs[0]);
             model.outputs[0] = wire(model, "after", After, &inputs)?;
         }
         Ok(())

@@ -3,6 +3,7 @@
 
 use super::grow::{Growing, Value};
 use crate::ops::If;
+use crate::ops::conditions::Conditions;
 use tract_core::internal::*;
 
 /// The position of the input that picks the branch, and the node that it controls.
@@ -18,6 +19,7 @@ pub fn take_branch(model: &TypedModel, taken: bool) -> TractResult<Option<TypedM
     let body = node.op_as::<If>().context("a switch is an If")?.bodies[usize::from(taken)].model();
     let mut known = body.inputs.iter().copied().zip(node.inputs[1..].iter().copied()).collect();
     let mut target = Growing::from(model.clone());
+    Conditions::of(body).add_to(&mut target.model);
     let output = |&output: &OutletId| match output.node == node.id {
         true => target.graft(body, body.outputs[output.slot], &mut known),
         false => Ok(Value::Wire(output)),

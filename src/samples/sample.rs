@@ -26,24 +26,17 @@ impl Sample {
         };
         let inputs = inputs.iter().zip(&interface.inputs).map(converted).collect::<TractResult<_>>()?;
         let sample = Sample { name, inputs };
-        let symbols = sample.symbols(interface);
+        // One name may stand for two sizes. The run says so if they do not fit together.
         for (input, tensor) in interface.inputs.iter().zip(&sample.inputs) {
-            let sizes: Vec<TDim> = input.fact.shape.iter().map(|dim| dim.eval(&symbols)).collect();
             let fits = |(dim, &size): (&TDim, &usize)| dim.to_usize().ok().is_none_or(|dim| dim == size);
-            if sizes.len() != tensor.rank() || !sizes.iter().zip(tensor.shape()).all(fits) {
-                let here = if sizes.len() == tensor.rank() && sizes != *input.fact.shape {
-                    format!(", here {}", brackets(&sizes))
-                } else {
-                    String::new()
-                };
-                bail!(
-                    "{}: input {:?} has shape {:?}, but the model expects {}{here}",
-                    sample.name,
-                    input.name,
-                    tensor.shape(),
-                    expected(input)
-                );
-            }
+            ensure!(
+                input.fact.rank() == tensor.rank() && input.fact.shape.iter().zip(tensor.shape()).all(fits),
+                "{}: input {:?} has shape {:?}, but the model expects {}",
+                sample.name,
+                input.name,
+                tensor.shape(),
+                expected(input)
+            );
         }
         Ok(sample)
     }

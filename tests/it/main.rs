@@ -51,7 +51,7 @@ fn error(expected: &[TValue], found: &[TValue]) -> f32 {
 
 /// How many nodes have an op of this name.
 fn count(model: &TypedModel, op: &str) -> usize {
-    model.nodes().iter().filter(|node| node.op.name() == op).count()
+    tract_quant::inner_graph(model).nodes().iter().filter(|node| node.op.name() == op).count()
 }
 
 fn command(args: &[&str]) -> assert_cmd::Command {

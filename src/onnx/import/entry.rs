@@ -1,8 +1,11 @@
 //! One line of the table of ops: the forms of an ONNX op that are honoured, and how it is imported.
 
+use super::scope::{Item, Scope};
+use super::walk::Importer;
 use super::wiring::Wiring;
 use crate::onnx::MICROSOFT;
 use crate::onnx::proto::{Attribute, Node};
+use crate::passes::Growing;
 use tract_core::internal::*;
 
 /// The newest version of the standard ops that the table was written against.
@@ -13,6 +16,15 @@ pub const MANY: usize = usize::MAX;
 
 /// Wires a node. Returns an outlet for each output that the node names, skipping those that it leaves empty.
 pub type Import = fn(&mut Wiring) -> TractResult<TVec<OutletId>>;
+
+/// Imports a node that needs more than its tensors: the values around it, or graphs of its own.
+pub type Structural = fn(&mut Importer, &Node, &mut Growing, &Scope) -> TractResult<Vec<Item>>;
+
+#[derive(Clone, Copy)]
+pub enum Method {
+    Wire(Import),
+    Structural(Structural),
+}
 
 pub struct Entry {
     /// Empty for the standard ops.
@@ -27,13 +39,21 @@ pub struct Entry {
     /// The positions of optional inputs that must be left out.
     pub refused_inputs: &'static [usize],
     pub outputs: usize,
-    pub import: Import,
+    pub method: Method,
 }
 
 /// A standard op of every opset, with one input, one output and no attributes.
 pub const fn op(op_type: &'static str, import: Import) -> Entry {
+    entry(op_type, Method::Wire(import))
+}
+
+pub const fn structural(op_type: &'static str, import: Structural) -> Entry {
+    entry(op_type, Method::Structural(import))
+}
+
+const fn entry(op_type: &'static str, method: Method) -> Entry {
     let opsets = [1, LATEST_OPSET];
-    Entry { domain: "", op_type, opsets, attributes: &[], inputs: [1, 1], refused_inputs: &[], outputs: 1, import }
+    Entry { domain: "", op_type, opsets, attributes: &[], inputs: [1, 1], refused_inputs: &[], outputs: 1, method }
 }
 
 /// The same, for an op that tract's own importer gets right.
@@ -91,6 +111,10 @@ impl Entry {
 
     fn objection(&self, attribute: &Attribute) -> Option<String> {
         let name = attribute.name.as_str();
+        // The first opsets had this hint about memory, which never changed a result.
+        if name == "consumed_inputs" {
+            return None;
+        }
         let Some(rule) = self.attributes.iter().find(|rule| rule.split('=').next() == Some(name)) else {
             return Some(format!("with attribute {}", name.escape_debug()));
         };

@@ -1,11 +1,15 @@
 //! The small graph in which one ONNX node becomes tract ops.
 
-use super::entry::LATEST_OPSET;
+use super::entry::{Import, LATEST_OPSET};
+use super::sizes::Sizes;
 use super::stock::Stock;
 use crate::onnx::proto::{Attribute, Node};
-use crate::passes::wire;
+use crate::onnx::tensor::Unsupported;
+use crate::ops::dynamic::check_size;
+use std::fmt;
 use tract_core::internal::*;
 use tract_core::ops::cast::cast;
+use tract_core::ops::konst::Const;
 use tract_core::optim::CONST_FOLD_MEM_BUDGET;
 
 /// One node, and the graph that it is wired in.
@@ -17,22 +21,27 @@ pub struct Wiring<'a> {
     pub model: TypedModel,
     /// `None` where the node leaves one out.
     pub inputs: TVec<Option<OutletId>>,
+    /// By input, whether its elements have four bits in the file. They have eight here.
+    pub nibbles: TVec<bool>,
     pub stock: &'a Stock,
+    pub sizes: &'a Sizes,
+    /// The graph that the node will join, and its outlet for each source of `model`.
+    pub outer: (&'a TypedModel, &'a HashMap<OutletId, OutletId>),
     /// Imports another node through the table.
-    pub import: super::entry::Import,
+    pub import: Import,
 }
 
-/// An error that no sizes of the inputs would cure, so that the model is refused when it is loaded.
+/// The error of an op that needs the value of this input before the run.
 #[derive(Debug)]
-pub struct Unsupported(pub String);
+pub struct NotKnown(usize);
 
-impl std::fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} is not supported", self.0)
+impl fmt::Display for NotKnown {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "its input {} must be known before the run", self.0)
     }
 }
 
-impl std::error::Error for Unsupported {}
+impl std::error::Error for NotKnown {}
 
 pub fn unsupported<T>(what: impl Into<String>) -> TractResult<T> {
     Err(Unsupported(what.into()).into())
@@ -42,7 +51,9 @@ impl Wiring<'_> {
     /// Hands the node, with `inputs` as they are now, to tract's own importer.
     pub fn stock(&mut self) -> TractResult<TVec<OutletId>> {
         let inputs = self.inputs.iter().flatten().copied().collect();
-        self.stock.wire(self.node, self.opset, &self.name, &mut self.model, inputs)
+        let outputs = self.stock.wire(self.node, self.opset, &self.next_name(), &mut self.model, inputs)?;
+        self.fold()?;
+        Ok(outputs)
     }
 
     /// Wires a standard op of the latest opset, for an op that is a function of others.
@@ -59,12 +70,12 @@ impl Wiring<'_> {
         node: &Node,
         opset: i64,
         inputs: TVec<Option<OutletId>>,
-        import: super::entry::Import,
+        import: Import,
     ) -> TractResult<TVec<OutletId>> {
-        let name = format!("{}.{}", self.name, self.model.nodes().len());
-        let mut inner = Wiring { node, opset, name, model: std::mem::take(&mut self.model), inputs, ..*self };
+        let name = self.next_name() + ".";
+        let nibbles = tvec![false; inputs.len()];
+        let mut inner = Wiring { nibbles, node, opset, name, model: std::mem::take(&mut self.model), inputs, ..*self };
         let outputs = import(&mut inner);
-        inner.fold();
         self.model = inner.model;
         outputs
     }
@@ -74,7 +85,7 @@ impl Wiring<'_> {
     pub fn known(&self, index: usize) -> TractResult<Arc<Tensor>> {
         let value = self.fact(self.input(index)?).konst.clone();
         let plain = value.filter(|value| !value.datum_type().is_tdim() || value.cast_to::<i64>().is_ok());
-        plain.with_context(|| format!("its input {index} must be known before the run"))
+        Ok(plain.ok_or(NotKnown(index))?)
     }
 
     /// The same for an optional list of integers.
@@ -85,7 +96,7 @@ impl Wiring<'_> {
 
     /// A length that only the run knows. The op that gives it must say that it `mints_runtime_symbols`.
     pub fn fresh(&self) -> TDim {
-        self.model.symbols.new_with_prefix("varying").into()
+        self.sizes.fresh(&self.model.symbols)
     }
 
     /// Whether the node names this output.
@@ -110,59 +121,76 @@ impl Wiring<'_> {
         self.fact(outlet).datum_type.is_tdim() && self.fact(outlet).konst.is_some()
     }
 
+    /// A symbolic constant as integers that the run computes. Anything else stays as it is.
+    pub fn runtime(&mut self, x: OutletId) -> TractResult<OutletId> {
+        if self.fact(x).datum_type.is_tdim() { self.cast(x, DatumType::I64) } else { Ok(x) }
+    }
+
+    fn next_name(&self) -> String {
+        format!("{}:{}", self.name, self.model.nodes().len())
+    }
+
+    /// Wires an op with one output. tract's `wire_node` would compute a constant result of any size.
     pub fn op(&mut self, op: impl Into<Box<dyn TypedOp>>, inputs: &[OutletId]) -> TractResult<OutletId> {
-        wire(&mut self.model, &self.name, op, inputs)
+        let op = op.into();
+        let facts = op.output_facts(&inputs.iter().map(|&x| self.fact(x)).collect::<TVec<_>>())?;
+        let id = self.model.add_node(self.next_name(), op, facts)?;
+        inputs.iter().enumerate().try_for_each(|(slot, &x)| self.model.add_edge(x, InletId::new(id, slot)))?;
+        self.fold_node(id)?;
+        Ok(id.into())
     }
 
-    pub fn broadcasting(&mut self, op: impl Into<Box<dyn TypedOp>>, inputs: [OutletId; 2]) -> TractResult<OutletId> {
-        Ok(wire_with_rank_broadcast(
-            format!("{}.{}", self.name, self.model.nodes().len()),
-            &mut self.model,
-            op,
-            &inputs,
-        )?[0])
-    }
-
-    pub fn constant(&mut self, value: Tensor) -> TractResult<OutletId> {
-        self.model.add_const(format!("{}.constant", self.name), value)
+    pub fn constant(&mut self, value: impl IntoArcTensor) -> TractResult<OutletId> {
+        let value = without_needless_symbols(value.into_arc_tensor());
+        Ok(self.model.add_node(self.next_name(), Const::new(value.clone())?, tvec!(value.try_into()?))?.into())
     }
 
     pub fn cast(&mut self, x: OutletId, to: DatumType) -> TractResult<OutletId> {
-        if self.fact(x).datum_type == to {
-            Ok(x)
-        } else {
-            wire(&mut self.model, &format!("{}.input", self.name), cast(to), &[x])
-        }
+        if self.fact(x).datum_type == to { Ok(x) } else { self.op(cast(to), &[x]) }
     }
 
     /// Gives each node whose inputs are constant its value, if that is small.
-    pub fn fold(&mut self) {
-        for id in 0..self.model.nodes().len() {
-            let node = self.model.node(id);
-            let small = |fact: &TypedFact| {
-                fact.shape.as_concrete().is_some_and(|shape| {
-                    shape.iter().fold(fact.datum_type.size_of() as u64, |bytes, &dim| bytes.saturating_mul(dim as u64))
-                        <= CONST_FOLD_MEM_BUDGET
-                })
-            };
-            if node.inputs.is_empty()
-                || !node.outputs.iter().all(|output| output.fact.konst.is_none() && small(&output.fact))
-            {
-                continue;
-            }
-            let value = |&input: &OutletId| {
-                self.fact(input).konst.clone().filter(|k| k.is_plain_ram()).map(|k| k.into_tvalue())
-            };
-            // What fails here is left for the run, which may have the symbols that it needs.
-            if let Some(Ok(Some(values))) =
-                node.inputs.iter().map(value).collect::<Option<_>>().map(|inputs| node.op.eval_out_of_plan(inputs))
-            {
-                for (output, value) in self.model.node_mut(id).outputs.iter_mut().zip(values) {
-                    output.fact.konst = Some(value.into_arc_tensor());
-                }
-            }
-        }
+    pub fn fold(&mut self) -> TractResult<()> {
+        (0..self.model.nodes().len()).try_for_each(|id| self.fold_node(id))
     }
+
+    fn fold_node(&mut self, id: usize) -> TractResult<()> {
+        let node = self.model.node(id);
+        let facts = || node.outputs.iter().map(|output| &output.fact);
+        if node.inputs.is_empty() || facts().any(|fact| fact.konst.is_some()) {
+            return Ok(());
+        }
+        facts().try_for_each(|fact| check_size(fact.shape.iter().filter_map(TDim::as_i64)))?;
+        let bytes = |fact: &TypedFact| {
+            Some(fact.shape.as_concrete()?.iter().product::<usize>() as u64 * fact.datum_type.size_of() as u64)
+        };
+        let value = |&x: &OutletId| self.fact(x).konst.clone().filter(|k| k.is_plain_ram()).map(|k| k.into_tvalue());
+        let values = if facts().all(|fact| bytes(fact) == Some(0)) {
+            let empty =
+                |fact: &TypedFact| Some(Tensor::zero_dt(fact.datum_type, fact.shape.as_concrete()?).ok()?.into());
+            facts().map(empty).collect()
+        } else if facts().all(|fact| bytes(fact).is_some_and(|bytes| bytes <= CONST_FOLD_MEM_BUDGET)) {
+            // What fails here is left for the run, which may have the symbols that it needs.
+            node.inputs
+                .iter()
+                .map(value)
+                .collect::<Option<_>>()
+                .and_then(|inputs| node.op.eval_out_of_plan(inputs).ok()?)
+        } else {
+            None
+        };
+        for (output, value) in self.model.node_mut(id).outputs.iter_mut().zip(values.into_iter().flatten()) {
+            output.fact = value.into_arc_tensor().try_into()?;
+        }
+        Ok(())
+    }
+}
+
+/// Plain integers, if it is a tensor of lengths that are all numbers.
+fn without_needless_symbols(tensor: Arc<Tensor>) -> Arc<Tensor> {
+    let dims = tensor.datum_type().is_tdim().then(|| tensor.to_plain_array_view::<TDim>().ok()).flatten();
+    let plain = dims.is_some_and(|dims| dims.iter().all(|dim| dim.as_i64().is_some()));
+    plain.then(|| Some(tensor.cast_to::<i64>().ok()?.into_owned().into())).flatten().unwrap_or(tensor)
 }
 
 /// A negative axis counts from the end.
