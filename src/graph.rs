@@ -139,13 +139,13 @@ pub fn fits_any_size(model: &TypedModel) -> bool {
 
 /// Whether the graph could not be typed without its inputs, and is one op that types it when they arrive.
 pub fn is_deferred(model: &TypedModel) -> bool {
-    Dispatch::of(model).is_some_and(|op| op.general.is_none())
+    Dispatch::of(model).is_some_and(|op| op.general.is_err())
 }
 
 /// The graph with a loaded model's ops. A model whose plan depends on the sizes of its inputs holds that graph
 /// inside one op, which picks the plan.
 pub fn inner_graph(model: &TypedModel) -> &TypedModel {
-    Dispatch::of(model).and_then(|op| op.general.as_ref()).map_or(model, |plan| plan.model())
+    Dispatch::of(model).and_then(|op| op.general.as_ref().ok()).map_or(model, |plan| plan.model())
 }
 
 /// The plan that has run inputs such as these. If it is not `model` itself, it has no executor.

@@ -5,6 +5,7 @@ use crate::checkpoint::{Checkpoint, Named};
 use crate::format::precision_name;
 use crate::graph::{Signature, quantized_share};
 use crate::interface::Interface;
+use crate::ops::Dispatch;
 use crate::panic::guard;
 use crate::passes;
 use crate::site::{Reason, Site};
@@ -37,6 +38,8 @@ pub struct Inspection {
     pub problem: Option<String>,
     /// Every op, attribute and type in it that is not supported, with the first place that has it.
     pub unsupported: Vec<String>,
+    /// Why the graph is typed only when its inputs arrive, if it is. The first run of each size is then slower.
+    pub deferred: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -80,6 +83,7 @@ pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<
         passes::lower(&mut model, Arithmetic::default())?;
         Ok(model)
     });
+    let deferred = lowered.as_ref().ok().and_then(|model| Dispatch::of(model)?.general.clone().err());
     let (quantized_macs_share, problem) = match lowered {
         Ok(model) => {
             let interface = Interface::new(&model, dims)?;
@@ -102,6 +106,7 @@ pub fn inspect(path: impl AsRef<Path>, dims: &[(String, usize)]) -> TractResult<
         quantized_macs_share,
         unsupported: if problem.is_some() { stored.missing() } else { vec![] },
         problem,
+        deferred,
     })
 }
 
@@ -127,5 +132,6 @@ fn describe_checkpoint(checkpoint: Checkpoint) -> Inspection {
         quantized_macs_share: None,
         problem: Some("a checkpoint holds no graph".into()),
         unsupported: vec![],
+        deferred: None,
     }
 }

@@ -122,9 +122,9 @@ impl Settings {
         })??;
         let general = match lowered.and_then(|model| guard(|| self.optimize(model))) {
             Ok(model) if Dispatch::of(&model).is_some() || fits_any_size(&model) => return self.order(model, &options),
-            Ok(model) => Some(Conditions::plan(model, &options)?),
+            Ok(model) => Ok(Conditions::plan(model, &options)?),
             // tract's passes fail on some symbolic lengths, and not on the numbers.
-            Err(error) if symbolic && error.downcast_ref::<Panic>().is_none_or(|panic| panic.in_tract) => None,
+            Err(error) if symbolic && error.downcast_ref::<Panic>().is_none_or(|panic| panic.in_tract) => Err(error),
             Err(error) => return Err(error),
         };
         self.plan(template.dispatch(general)?, &options)

@@ -26,8 +26,8 @@ pub type Optimize = dyn Fn(TypedModel) -> TractResult<TypedModel> + Send + Sync;
 /// A whole model as one op. Its plans have no executor, and so use that of the plan that it is in.
 #[derive(Clone)]
 pub struct Dispatch {
-    /// The plan for most sizes, if the graph could be typed without them.
-    pub general: Option<Plan>,
+    /// The plan for most sizes, or why the graph could not be typed without them.
+    pub general: Result<Plan, String>,
     retype: Arc<Retype>,
     optimize: Arc<Optimize>,
     /// The most recently used comes first.
@@ -41,7 +41,7 @@ impl Dispatch {
         symbols: &SymbolScope,
         inputs: &[(String, TypedFact)],
         outputs: TVec<TypedFact>,
-        general: Option<Plan>,
+        general: Result<Plan, String>,
         retype: Arc<Retype>,
     ) -> TractResult<TypedModel> {
         let (mut model, mut named) = (TypedModel { symbols: symbols.clone(), ..TypedModel::default() }, vec![]);
@@ -93,7 +93,7 @@ impl Dispatch {
                 kept[..=at].rotate_right(1);
                 Some(kept[0].clone())
             }
-            None => self.general.clone().filter(|plan| fits(plan.model(), inputs)),
+            None => self.general.clone().ok().filter(|plan| fits(plan.model(), inputs)),
         }
     }
 

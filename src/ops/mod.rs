@@ -13,6 +13,7 @@ mod late;
 mod linear;
 mod lookup;
 mod norm;
+pub mod overlap;
 pub mod recurrent;
 mod rotary;
 pub mod standard;

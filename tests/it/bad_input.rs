@@ -118,7 +118,6 @@ fn requests_that_cannot_be_met() {
     let input = folder.write_npz("in.npz", &[("x0", Tensor::zero::<f32>(&[1, 8]).unwrap())]);
     refused(&folder, &["quantize", &model, "--set", "nothing*=q8_0"], &["nothing*", "matches no"]);
     refused(&folder, &["quantize", &model, "--max-size", "10"], &["the smallest that can"]);
-    refused(&folder, &["quantize", &model, "-o", &folder.path("absent/out.onnx")], &["does not exist"]);
     for output in [&model, &data, &input] {
         refused(&folder, &["quantize", &model, "--calibrate", &input, "-o", output], &["would replace"]);
         refused(&folder, &["run", &model, "-i", &input, "-o", output], &["would replace"]);

@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod broadcasting;
+mod contrib;
 mod control;
 mod deciders;
 mod dequantize;

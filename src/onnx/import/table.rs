@@ -4,7 +4,8 @@ use super::dequantize::dynamic_scale;
 use super::entry::{Entry, Method};
 use super::wiring::{Wiring, unsupported};
 use super::{
-    arithmetic, broadcasting, control, ops, pieces, recurrent, sequences, shapes, standard, transformer, values,
+    arithmetic, broadcasting, contrib, control, ops, pieces, recurrent, sequences, shapes, standard, transformer,
+    values,
 };
 use crate::onnx::order::all_nodes;
 use crate::onnx::proto::{Graph, Model, Node};
@@ -23,6 +24,7 @@ const LISTS: &[&[Entry]] = &[
     standard::OPS,
     transformer::OPS,
     recurrent::OPS,
+    contrib::OPS,
 ];
 
 /// The nodes that stand for the uses of sites have types that begin so.

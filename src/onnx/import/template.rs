@@ -91,7 +91,7 @@ impl Template {
             return Err(failed.error);
         }
         let guessed = failed.could_guess.then(|| self.attempt(&mut Start { guesses: true, ..start }).ok());
-        guessed.flatten().map_or_else(|| self.dispatch(None), Ok)
+        guessed.flatten().map_or_else(|| self.dispatch(Err(failed.error)), Ok)
     }
 
     /// The graph for inputs such as these, with the branches that they settle inlined.
@@ -134,15 +134,15 @@ impl Template {
     }
 
     /// A graph of one op, which runs `general` where that fits, and types the model again for other inputs.
-    pub fn dispatch(self: &Arc<Self>, general: Option<Arc<TypedRunnableModel>>) -> TractResult<TypedModel> {
+    pub fn dispatch(self: &Arc<Self>, general: TractResult<Arc<TypedRunnableModel>>) -> TractResult<TypedModel> {
         let (symbols, facts, outputs) = match general.as_ref().map(|plan| plan.model()) {
-            Some(model) => {
+            Ok(model) => {
                 let names = self.inputs.iter().map(|input| input.name.clone());
                 let facts = names.enumerate().map(|(at, name)| Ok((name, model.input_fact(at)?.clone())));
                 let outputs = (0..model.outputs.len()).map(|at| model.output_fact(at).cloned());
                 (model.symbols.clone(), facts.collect::<TractResult<_>>()?, outputs.collect::<TractResult<_>>()?)
             }
-            None => {
+            Err(_) => {
                 let Start { symbols, facts, .. } = self.start()?;
                 let declared = |output: &ValueInfo| {
                     let tensor = output.tensor_type().unwrap_or_default();
@@ -158,7 +158,8 @@ impl Template {
         };
         let template = self.clone();
         let retype = Arc::new(move |inputs: &[TValue], typing| template.import_for(inputs, typing));
-        let mut model = Dispatch::graph(&symbols, &facts, outputs, general, retype)?;
+        let mut model =
+            Dispatch::graph(&symbols, &facts, outputs, general.map_err(|error| format!("{error:#}")), retype)?;
         self.describe(&mut model, &facts);
         Ok(model)
     }

@@ -85,8 +85,8 @@ fn range(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
         Some(([start, end, step.into()], len))
     };
     if let Some((bounds, len)) = symbolic() {
-        let bounds: TVec<OutletId> =
-            bounds.into_iter().map(|bound| wiring.constant(tensor0(bound))).collect::<TractResult<_>>()?;
+        let length = |bound| wiring.constant(tensor0(bound)).and_then(|bound| wiring.cast(bound, DatumType::TDim));
+        let bounds: TVec<OutletId> = bounds.into_iter().map(length).collect::<TractResult<_>>()?;
         let y = wiring.op(Range::new(len), &bounds)?;
         return Ok(tvec!(wiring.cast(y, kind)?));
     }

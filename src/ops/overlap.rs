@@ -1,0 +1,1 @@
+//! Adding up the overlapping windows of a transposed convolution.
