@@ -3,7 +3,7 @@
 use super::op;
 use tract_core::broadcast::multi_broadcast;
 use tract_core::internal::*;
-use tract_core::ops::array::{Gather, Pad, PadMode, Tile};
+use tract_core::ops::array::{Gather, Pad, PadMode, Slice, Tile};
 use tract_core::ops::change_axes::compute_shape_with_onnx_rules;
 
 /// The most elements that a value may have.
@@ -117,7 +117,7 @@ impl Movement {
                 let [start, end, step] = [1, 2, 3].map(|input| integers(&inputs[input]).map(|list| list[at]));
                 let step = step?;
                 match clamp_slice(shape[axis] as i64, start?, end?, step)? {
-                    (start, count) if step == 1 => Ok(x.slice(axis, start as usize, (start + count) as usize)?.into()),
+                    (start, count) if step == 1 => run(Slice::new(axis, start, start + count), tvec!(x)),
                     (start, count) => gather(x, axis, (0..count).map(|index| start + index * step)),
                 }
             }
@@ -145,7 +145,7 @@ fn pad(mut x: TValue, axes: &[usize], amounts: &[i64], mode: Padding, value: &TV
         check_size(shape.iter().copied())?;
         let (start, end) = (before.saturating_neg().clamp(0, len), (len + after.min(0)).max(0));
         if (start, end) != (0, len) {
-            x = x.slice(axis, start as usize, end.max(start) as usize)?.into();
+            x = run(Slice::new(axis, start, end.max(start)), tvec!(x))?;
         }
         let (kept, first) = (x.shape()[axis] as i64, before.clamp(0, shape[axis]));
         let source = |at: i64| match mode {

@@ -6,24 +6,28 @@ use crate::onnx::MAX_NODES;
 use crate::ops::Fit;
 use crate::ops::dynamic::{Dynamic, Movement};
 use tract_core::internal::*;
+use tract_core::ops::Downsample;
 use tract_core::ops::array::{Gather, Slice, TypedConcat};
 use tract_core::ops::cast::Cast;
 
 /// How many ops a list is followed back through, and how long it may be on the way.
-const DEPTH: usize = 6;
+const MOST_STEPS: usize = 64;
 const LONGEST: usize = 64;
+
+/// Stands for an element that only the run knows. No length is an empty sum.
+const UNKNOWN: TDim = TDim::Add(Vec::new());
 
 type Elements = Vec<Option<TDim>>;
 
-/// The whole numbers in a constant.
-fn whole_numbers(tensor: &Tensor) -> Option<Elements> {
-    let kind = tensor.datum_type();
-    if kind.is_float() {
-        let whole = |&value: &f64| (value.fract() == 0.0 && value.abs() < 1e7).then_some(TDim::Val(value as i64));
-        return Some(tensor.cast_to::<f64>().ok()?.as_plain_ram()?.as_slice().ok()?.iter().map(whole).collect());
-    }
-    let integers = if kind.is_tdim() { Cow::Borrowed(tensor) } else { tensor.cast_to::<i64>().ok()? };
-    Some(integers.cast_to::<TDim>().ok()?.as_plain_ram()?.as_slice().ok()?.iter().cloned().map(Some).collect())
+/// The whole numbers in a constant, as lengths.
+fn whole_numbers(tensor: &Tensor) -> TractResult<Tensor> {
+    let whole =
+        |&value: &f64| if value.fract() == 0.0 && value.abs() < 1e7 { TDim::Val(value as i64) } else { UNKNOWN };
+    Ok(match tensor.datum_type() {
+        DatumType::TDim => tensor.clone(),
+        kind if kind.is_float() => tensor.cast_to::<f64>()?.to_plain_array_view::<f64>()?.map(whole).into_tensor(),
+        _ => tensor.cast_to::<i64>()?.cast_to::<TDim>()?.into_owned(),
+    })
 }
 
 impl Wiring<'_> {
@@ -32,35 +36,44 @@ impl Wiring<'_> {
     pub fn elements(&self, x: OutletId) -> TractResult<Elements> {
         let len = self.fact(x).shape.volume().as_i64().context("the length of a list must be known before the run")?;
         ensure!(len <= MAX_NODES as i64, "a list of {len} sizes is too long");
-        Ok(self.trace(false, x, DEPTH).unwrap_or_else(|| vec![None; len as usize]))
+        let traced = self.trace(false, x, &mut 0)?;
+        let known = |dim: &TDim| (!matches!(dim, TDim::Add(terms) if terms.is_empty())).then(|| dim.clone());
+        Ok(traced.try_as_plain_ram()?.as_slice()?.iter().map(known).collect())
     }
 
-    fn trace(&self, outside: bool, x: OutletId, depth: usize) -> Option<Elements> {
+    /// Replays the ops that only moved the elements of `x`. It is an outlet of the outer graph if `outside` is set.
+    fn trace(&self, outside: bool, x: OutletId, steps: &mut usize) -> TractResult<Tensor> {
         if !outside && let Some(&outlet) = self.outer.1.get(&x) {
-            return self.trace(true, outlet, depth);
+            return self.trace(true, outlet, steps);
         }
-        let node = if outside { self.outer.0 } else { &self.model }.node(x.node);
-        let fact = &node.outputs[x.slot].fact;
-        let len = fact.shape.as_concrete()?.iter().product::<usize>();
-        if let Some(value) = fact.konst.as_ref().filter(|_| depth == DEPTH || len <= LONGEST) {
+        let model = if outside { self.outer.0 } else { &self.model };
+        let (node, fact) = (model.node(x.node), model.outlet_fact(x)?);
+        let shape = fact.shape.as_concrete().context("its shape is not fixed")?;
+        ensure!(*steps == 0 || shape.iter().product::<usize>() <= LONGEST, "it is too long");
+        if let Some(value) = &fact.konst {
             return whole_numbers(value);
         }
-        (fact.rank() <= 1 && len <= LONGEST).then_some(())?;
-        let input = |at: usize| self.trace(outside, *node.inputs.get(at).filter(|_| depth > 0)?, depth - 1);
-        let found = if let Some(Slice { start, end, .. }) = node.op_as() {
-            input(0).and_then(|all| Some(all.get(start.as_i64()? as usize..end.as_i64()? as usize)?.to_vec()))
-        } else if node.op_is::<Gather>() {
-            let pick =
-                |all: &Elements, at: i64| all.get(if at < 0 { at + all.len() as i64 } else { at } as usize)?.clone();
-            input(0).zip(input(1)).map(|(all, at)| at.iter().map(|at| pick(&all, at.as_ref()?.as_i64()?)).collect())
-        } else if node.op_is::<TypedConcat>() {
-            (0..node.inputs.len()).map(input).collect::<Option<Vec<_>>>().map(|parts| parts.concat())
-        } else if node.op_is::<AxisOp>() || node.op_as::<Cast>().is_some_and(|cast| cast.to.size_of() >= 4) {
-            input(0)
-        } else {
-            None
+        *steps += 1;
+        let moves = node.op_is::<AxisOp>()
+            || node.op_is::<Slice>()
+            || node.op_is::<Downsample>()
+            || node.op_is::<TypedConcat>();
+        let mut replay = || {
+            (*steps <= MOST_STEPS).then_some(())?;
+            let mut input = |&input: &OutletId| self.trace(outside, input, steps).ok().map(TValue::from);
+            let inputs = match &node.inputs[..] {
+                [x] if node.op_as::<Cast>().is_some_and(|cast| cast.to.size_of() >= 4) => {
+                    return Some(input(x)?.into_tensor());
+                }
+                [x, at] if node.op_is::<Gather>() => {
+                    tvec!(input(x)?, model.outlet_fact(*at).ok()?.konst.clone()?.into_tvalue())
+                }
+                all if moves => all.iter().map(input).collect::<Option<_>>()?,
+                _ => return None,
+            };
+            Some(node.op.eval_out_of_plan(inputs).ok()??.remove(0).into_tensor())
         };
-        Some(found.filter(|found| found.len() == len).unwrap_or_else(|| vec![None; len]))
+        Ok(replay().unwrap_or_else(|| tract_ndarray::ArrayD::from_elem(shape, UNKNOWN).into_tensor()))
     }
 
     /// The same for a list that may hold nothing negative.
