@@ -1,5 +1,6 @@
 //! The lengths that NNEF has no words for, and that tract's writer would panic on.
 
+use crate::ops::standard::Standard;
 use tract_core::internal::*;
 use tract_core::ops::array::{MultiBroadcastTo, Slice};
 use tract_core::ops::konst::Const;
@@ -26,7 +27,7 @@ pub fn check(node: &TypedNode) -> TractResult<()> {
         (.., Some(op)) => {
             op.val().as_plain_ram().and_then(|dims| dims.as_slice::<TDim>().ok()).unwrap_or_default().iter().collect()
         }
-        _ => vec![],
+        _ => node.op_as::<Standard>().into_iter().flat_map(|op| &op.outputs).flat_map(|(_, shape)| shape).collect(),
     };
     match dims.into_iter().find(|dim| !expressible(dim)) {
         Some(dim) => bail!(

@@ -5,6 +5,7 @@ mod archive;
 mod dims;
 mod manifest;
 mod primitives;
+mod standard;
 mod tensors;
 #[cfg(feature = "quantize")]
 mod write;

@@ -53,6 +53,7 @@ pub fn framework() -> Nnef {
         registry.register_dumper(write_lookup);
         registry.register_dumper(write_einsum);
     }
+    super::standard::register(&mut registry);
     let mut framework = tract_nnef::nnef().with_registry(registry);
     framework.allow_extended_identifier_syntax(true);
     framework

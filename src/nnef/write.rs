@@ -6,6 +6,7 @@ use super::{GRAPH, dims, tensors};
 use crate::encode::is_ggml;
 use crate::format::{FORMAT_VERSION, precision_name};
 use crate::graph::Signature;
+use crate::ops::standard::Standard;
 use crate::ops::{If, Late, Linear, Loop};
 use crate::passes::pattern::{next, other, vector};
 use crate::passes::{each_op, weights};
@@ -40,6 +41,7 @@ pub fn write(mut model: TypedModel, description: Description, out: impl Write) -
                 && !matches!(&weight.values, Values::Blocks(matrix) if !is_ggml(matrix))
         },
     );
+    let stock = stock && !model.nodes().iter().any(|node| node.op_is::<Standard>());
     name_for_nnef(&mut model, &outputs)?;
     let files = graph_files(&model, stock)?;
 
