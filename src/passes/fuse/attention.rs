@@ -45,7 +45,10 @@ pub fn detect(kernel: Kernel, model: &TypedModel, softmax: &TypedNode) -> TractR
     let y = wire(&mut patch, &softmax.name, op, &inputs)?;
     let mut order: Vec<usize> = (0..mix.places.len()).collect();
     order.sort_unstable_by_key(|&axis| mix.places[axis]);
-    let y = permute(&mut patch, &softmax.name, y, &order)?;
+    let mut y = permute(&mut patch, &softmax.name, y, &order)?;
+    for axis in (0..y_shape.rank()).filter(|axis| !mix.places.contains(axis)) {
+        y = wire(&mut patch, &softmax.name, AxisOp::Add(axis), &[y])?;
+    }
     patch.shunt_outside(model, mix.node.id.into(), y)?;
     Ok(Some(patch))
 }
@@ -61,9 +64,10 @@ fn product<'a>(model: &TypedModel, node: &'a TypedNode) -> Option<&'a AxesMappin
     (node.inputs.len() == 2 && is_f32(node) && floats && simple).then_some(axes)
 }
 
-/// The one axis that a product sums over.
-fn reduced(axes: &AxesMapping) -> Option<[usize; 2]> {
-    let mut summed = axes.iter_all_axes().filter(|axis| axis.outputs[0].is_empty());
+/// The one axis that a product sums over. Declutter also has it sum over axes of length 1, to be rid of them.
+fn reduced(model: &TypedModel, node: &TypedNode, axes: &AxesMapping) -> Option<[usize; 2]> {
+    let long = |axis: &Axis| (0..2).any(|slot| axis.inputs[slot].iter().any(|&at| !fact(model, node.inputs[slot]).shape[at].is_one()));
+    let mut summed = axes.iter_all_axes().filter(|axis| axis.outputs[0].is_empty() && long(axis));
     let (axis, None) = (summed.next()?, summed.next()) else { return None };
     Some([*axis.inputs[0].first()?, *axis.inputs[1].first()?])
 }
@@ -117,7 +121,7 @@ impl Scores {
                 .checked_sub(inner.rank())
                 .filter(|query| shape.rank() - query.min(&key) <= intact)?;
 
-            let depth = reduced(axes)?;
+            let depth = reduced(model, node, axes)?;
             let len = |slot: usize| &fact(model, node.inputs[slot]).shape[depth[slot]];
             let operand = |slot: usize, row: usize| {
                 let outer = heads(inner, [inner_query, inner_key]).map(|axis| (inner[axis].clone(), place(slot, axis)));
@@ -160,7 +164,7 @@ fn nan_guard<'a>(model: &'a TypedModel, softmax: &TypedNode) -> Option<&'a Typed
 struct Mix<'a> {
     node: &'a TypedNode,
     v: (OutletId, View),
-    /// Where its output has the heads' axes, the queries' and the depth.
+    /// Where its output has the heads' axes, the queries' and the depth. Any others have a length of 1.
     places: Vec<usize>,
 }
 
@@ -176,10 +180,11 @@ impl<'a> Mix<'a> {
             (weights, node) = (node, next(model, node)?);
         }
         let (axes, slot) = (product(model, node)?, node.inputs.iter().position(|input| input.node == weights.id)?);
-        let (shape, summed, y) = (&weights.outputs[0].fact.shape, reduced(axes)?, &node.outputs[0].fact.shape);
+        let (shape, summed, y) = (&weights.outputs[0].fact.shape, reduced(model, node, axes)?, &node.outputs[0].fact.shape);
         let axis = |at: usize| axes.axis((InOut::In(slot), at)).ok();
         let heads: Vec<usize> = heads(shape, [query, key]).collect();
-        let depth = axes.iter_all_axes().find(|axis| axis.inputs[slot].is_empty())?;
+        let is_long = |axis: &&Axis| axis.outputs[0].iter().any(|&at| !y[at].is_one());
+        let depth = axes.iter_all_axes().filter(is_long).find(|axis| axis.inputs[slot].is_empty())?;
         let outer = heads.iter().map(|&at| Some((shape[at].clone(), axis(at)?.inputs[1 - slot].first().copied())));
         let view = View {
             outer: outer.collect::<Option<_>>()?,
@@ -189,10 +194,11 @@ impl<'a> Mix<'a> {
         };
         let kept = heads
             .iter()
+            .filter(|&&at| axis(at).is_none_or(|axis| !axis.outputs[0].is_empty()))
             .chain([&query])
             .map(|&at| axis(at)?.outputs[0].first().copied().filter(|&place| y[place] == shape[at]));
         let places: Vec<usize> = kept.chain([depth.outputs[0].first().copied()]).collect::<Option<_>>()?;
-        let fits = summed[slot] == key && axis(query)?.inputs[1 - slot].is_empty() && places.len() == y.rank();
+        let fits = summed[slot] == key && axis(query)?.inputs[1 - slot].is_empty() && (0..y.rank()).all(|at| places.contains(&at) || y[at].is_one());
         fits.then(|| Mix { node, v: (node.inputs[1 - slot], view), places })
     }
 }
