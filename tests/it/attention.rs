@@ -74,7 +74,9 @@ proptest! {
 #[test]
 fn a_soft_cap_is_fused_and_a_free_mask_may_have_one_key() {
     let mut g = Graph::new(1);
-    let [q, k, v] = [([1, 2, 40, 8], [""; 4]), ([1, 2, 8, 40], ["", "", "", "length"]), ([1, 2, 40, 8], ["", "", "length", ""])].map(|(shape, names)| g.input(&shape, &names));
+    let [q, k, v] =
+        [([1, 2, 40, 8], [""; 4]), ([1, 2, 8, 40], ["", "", "", "length"]), ([1, 2, 40, 8], ["", "", "length", ""])]
+            .map(|(shape, names)| g.input(&shape, &names));
     let (mask, scores) = (g.input(&[1, 1, 40, 40], &["", "", "", "keys"]), g.op("MatMul", &[&q, &k]));
     let scaled = g.with("Div", &scores, tensor0(3f32));
     let curved = g.op("Tanh", &[&scaled]);

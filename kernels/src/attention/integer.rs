@@ -14,9 +14,6 @@ use std::f32::consts::LOG2_E;
 /// largest key that the query sees. Most heads lie under it; a few in some models have scores in the hundreds.
 const TOLERABLE_NOISE: f32 = 0.2;
 
-/// A rotated query's or key's largest square over its mean square, as for 64 normal values.
-const PEAK_TO_MEAN: f32 = 6.0;
-
 /// The share of a query's weight that rounding a run may lose or add, before its weights get a second byte.
 /// Beside one dominant key, all the others can round to zero. Real models pass this in about one run of ten.
 const TOLERABLE_LOSS: f32 = 0.04;
@@ -97,9 +94,10 @@ struct NoiseGuard {
 impl NoiseGuard {
     #[inline(always)]
     fn new<S: Simd, const N: usize>(s: S, task: &Task, mut scales: [S::F; N]) -> NoiseGuard {
-        let Attention { depth, scale, .. } = *task.attention;
-        // Each operand's codes meet the other's rounding errors, whose variance is a twelfth.
-        let squares = (limit::<S>().powi(2) + (middle::<S>() as f32).powi(2)) / PEAK_TO_MEAN;
+        let (Attention { scale, .. }, depth) = (*task.attention, task.attention.depth.next_multiple_of(PAD));
+        // Each operand's codes meet the other's rounding errors, whose variance is a twelfth. The largest of `n`
+        // normal values has about `log2(n)` times their mean square.
+        let squares = (limit::<S>().powi(2) + (middle::<S>() as f32).powi(2)) / depth.ilog2() as f32;
         let noise = scale.abs() * (depth as f32 * squares / 12.0).sqrt() / TOLERABLE_NOISE;
         for scale in &mut scales {
             *scale = s.min(*scale * s.splat(noise), s.splat(f32::INFINITY));

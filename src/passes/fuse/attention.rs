@@ -66,7 +66,9 @@ fn product<'a>(model: &TypedModel, node: &'a TypedNode) -> Option<&'a AxesMappin
 
 /// The one axis that a product sums over. Declutter also has it sum over axes of length 1, to be rid of them.
 fn reduced(model: &TypedModel, node: &TypedNode, axes: &AxesMapping) -> Option<[usize; 2]> {
-    let long = |axis: &Axis| (0..2).any(|slot| axis.inputs[slot].iter().any(|&at| !fact(model, node.inputs[slot]).shape[at].is_one()));
+    let long = |axis: &Axis| {
+        (0..2).any(|slot| axis.inputs[slot].iter().any(|&at| !fact(model, node.inputs[slot]).shape[at].is_one()))
+    };
     let mut summed = axes.iter_all_axes().filter(|axis| axis.outputs[0].is_empty() && long(axis));
     let (axis, None) = (summed.next()?, summed.next()) else { return None };
     Some([*axis.inputs[0].first()?, *axis.inputs[1].first()?])
@@ -180,7 +182,8 @@ impl<'a> Mix<'a> {
             (weights, node) = (node, next(model, node)?);
         }
         let (axes, slot) = (product(model, node)?, node.inputs.iter().position(|input| input.node == weights.id)?);
-        let (shape, summed, y) = (&weights.outputs[0].fact.shape, reduced(model, node, axes)?, &node.outputs[0].fact.shape);
+        let (shape, summed, y) =
+            (&weights.outputs[0].fact.shape, reduced(model, node, axes)?, &node.outputs[0].fact.shape);
         let axis = |at: usize| axes.axis((InOut::In(slot), at)).ok();
         let heads: Vec<usize> = heads(shape, [query, key]).collect();
         let is_long = |axis: &&Axis| axis.outputs[0].iter().any(|&at| !y[at].is_one());
@@ -198,7 +201,9 @@ impl<'a> Mix<'a> {
             .chain([&query])
             .map(|&at| axis(at)?.outputs[0].first().copied().filter(|&place| y[place] == shape[at]));
         let places: Vec<usize> = kept.chain([depth.outputs[0].first().copied()]).collect::<Option<_>>()?;
-        let fits = summed[slot] == key && axis(query)?.inputs[1 - slot].is_empty() && (0..y.rank()).all(|at| places.contains(&at) || y[at].is_one());
+        let fits = summed[slot] == key
+            && axis(query)?.inputs[1 - slot].is_empty()
+            && (0..y.rank()).all(|at| places.contains(&at) || y[at].is_one());
         fits.then(|| Mix { node, v: (node.inputs[1 - slot], view), places })
     }
 }
