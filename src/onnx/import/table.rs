@@ -1,11 +1,9 @@
 //! The table of ONNX ops. A node is imported only if an entry honours all of it.
 
-use super::dequantize::dynamic_scale;
 use super::entry::{Entry, Method};
 use super::wiring::{Wiring, unsupported};
 use super::{
-    arithmetic, broadcasting, contrib, control, ops, pieces, recurrent, sequences, shapes, standard, transformer,
-    values,
+    arithmetic, broadcasting, contrib, control, pieces, recurrent, sequences, shapes, standard, transformer, values,
 };
 use crate::onnx::order::all_nodes;
 use crate::onnx::proto::{Graph, Model, Node};
@@ -57,7 +55,7 @@ fn objections(node: &Node, opset: i64) -> Vec<String> {
     };
     match find(node, opset) {
         Some(entry) => entry.objections(node).into_iter().map(|objection| format!("{} {objection}", op())).collect(),
-        None if entries(node).is_empty() => vec![], // LEGACY
+        None if entries(node).is_empty() => vec![op()],
         None => vec![format!("{} of opset {opset}", op())],
     }
 }
@@ -121,8 +119,7 @@ pub fn import(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
     let outputs = match find(node, wiring.opset).map(|entry| entry.method) {
         Some(Method::Wire(import)) => import(wiring)?,
         Some(Method::Structural(_)) if node.op_type == "Identity" => tvec!(wiring.input(0)?),
-        Some(Method::Structural(_)) => bail!("{} cannot be part of another op", node.op_type),
-        None => legacy(wiring)?,
+        _ => bail!("{} cannot be part of another op", node.op_type),
     };
     // Only constants hold symbols, and only those that need to.
     let settled = |y: OutletId| match wiring.fact(y).konst.clone() {
@@ -130,18 +127,4 @@ pub fn import(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
         _ => wiring.runtime(y),
     };
     outputs.into_iter().map(settled).collect()
-}
-
-fn legacy(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
-    let node = wiring.node;
-    let outputs = match ops::wire(wiring)? {
-        Some(y) => tvec!(y),
-        None if node.standard_op() == "DynamicQuantizeLinear" && node.output.len() == 3 => {
-            let outputs = wiring.stock()?;
-            tvec!(outputs[0], dynamic_scale(wiring)?, outputs[2])
-        }
-        None => wiring.stock()?,
-    };
-    ops::mend(wiring);
-    Ok(outputs)
 }
