@@ -15,6 +15,7 @@ use tract_quant_kernels::{Bits, FloatMatrix, FloatType, QuantizedMatrix};
 pub enum Reason {
     AlreadyQuantized,
     Depthwise,
+    /// In several groups.
     TransposedConv,
     /// A vector, or a stack of matrices.
     NotAMatrix,
@@ -46,7 +47,7 @@ impl fmt::Display for Reason {
         f.write_str(match self {
             Reason::AlreadyQuantized => "already quantized",
             Reason::Depthwise => "depthwise convolution",
-            Reason::TransposedConv => "transposed convolution",
+            Reason::TransposedConv => "grouped transposed convolution",
             Reason::NotAMatrix => "a vector or a batch, not one matrix",
             Reason::PartialBlocks => "its rows are not whole blocks of 32",
             Reason::OtherType => "not f32, f16 or bf16, and converted to f32",

@@ -11,6 +11,9 @@ use tract_nnef::ProtoModel;
 use tract_nnef::internal::*;
 use tract_quant_kernels::FloatType;
 
+/// The kinds of op that a weight can be listed for.
+const OPS: [&str; 9] = ["Gather", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"];
+
 /// A model's inputs, outputs and metadata.
 type Described<'a> = (&'a [Signature], &'a [Signature], &'a [(String, String)]);
 
@@ -96,10 +99,7 @@ impl Archive {
 
     pub fn site(&self, site: usize) -> TractResult<Site> {
         let (entry, weight) = (&self.entries()[site], self.weight(site)?);
-        let (shape, ops) = (
-            vec![weight.rows(), weight.cols()],
-            ["Gather", "MatMul", "Gemm", "Conv"].into_iter().filter(|op| entry.has(op)),
-        );
+        let (shape, ops) = (vec![weight.rows(), weight.cols()], OPS.into_iter().filter(|op| entry.has(op)));
         let bytes = self.parts(site).iter().flatten().map(|file| file.len()).sum();
         let (name, users, float_type) = (entry.name.clone(), vec![entry.name.clone()], FloatType::F32);
         Ok(Site {

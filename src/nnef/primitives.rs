@@ -1,8 +1,12 @@
-//! The three ops of the portable graph, as NNEF primitives that name their weight by its label.
+//! The ops of the portable graph, as NNEF primitives that name their weight by its label.
 
 use super::manifest::label;
+use crate::ops::overlap::OverlapAdd;
+use crate::ops::recurrent::Recurrent;
 use crate::ops::{Late, Linear, Lookup};
 use crate::weight::{Values, Weight};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tract_core::ops::cnn::{PaddingSpec, PoolSpec};
 use tract_core::ops::einsum::EinSum;
 use tract_core::ops::nn::DataFormat;
@@ -15,6 +19,8 @@ pub const REGISTRY: &str = "tract_quant";
 pub const MATMUL: &str = "tract_quant_matmul";
 const CONV: &str = "tract_quant_conv";
 const GATHER: &str = "tract_quant_gather";
+const RECURRENT: &str = "tract_quant_recurrent";
+const OVERLAP_ADD: &str = "tract_quant_overlap_add";
 
 /// The weights of the graph being loaded, under the key [`REGISTRY`] among its resources.
 #[derive(Debug)]
@@ -47,8 +53,19 @@ pub fn framework() -> Nnef {
         [list("size"), list("stride"), list("dilation"), list("before"), list("after"), TypeName::String.named("same")];
     registry.register_primitive(CONV, &with(&window), &output, read_conv);
     registry.register_primitive(GATHER, &with(&[TypeName::Integer.named("width")]), &output, read_gather);
+    let described = [TypeName::Scalar.tensor().array().named("inputs"), TypeName::String.named("json")];
+    registry.register_primitive(OVERLAP_ADD, &described, &output, read_overlap_add);
+    let states = ["all", "hidden", "cells"].map(|name| (name, TypeName::Scalar.tensor()));
+    registry.register_primitive(
+        RECURRENT,
+        &[&described[..], &[TypeName::String.named("label")]].concat(),
+        &states,
+        read_recurrent,
+    );
     #[cfg(feature = "quantize")]
     {
+        registry.register_dumper(write_recurrent);
+        registry.register_dumper(write_overlap_add);
         registry.register_dumper(write_linear);
         registry.register_dumper(write_lookup);
         registry.register_dumper(write_einsum);
@@ -59,12 +76,56 @@ pub fn framework() -> Nnef {
     framework
 }
 
+fn labelled_weight(builder: &ModelBuilder, label: &str) -> TractResult<Arc<Weight>> {
+    let weights = builder.proto_model.resources.get(REGISTRY).and_then(|weights| weights.downcast_ref::<Weights>());
+    weights.and_then(|weights| weights.0.get(label).cloned()).with_context(|| format!("it has no {label:?}"))
+}
+
 fn operands(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<(OutletId, Arc<Weight>)> {
     let label: String = call.named_arg_as(builder, "label")?;
-    let weights = builder.proto_model.resources.get(REGISTRY).and_then(|weights| weights.downcast_ref::<Weights>());
-    let weight =
-        weights.and_then(|weights| weights.0.get(&label).cloned()).with_context(|| format!("it has no {label:?}"))?;
-    Ok((call.named_arg_as(builder, "input")?, weight))
+    Ok((call.named_arg_as(builder, "input")?, labelled_weight(builder, &label)?))
+}
+
+/// An op's inputs, and its parameters from JSON.
+fn read_described<T: DeserializeOwned>(
+    builder: &mut ModelBuilder,
+    call: &ResolvedInvocation,
+) -> TractResult<(TVec<OutletId>, T)> {
+    let json: String = call.named_arg_as(builder, "json")?;
+    Ok((call.named_arg_as(builder, "inputs")?, serde_json::from_str(&json)?))
+}
+
+fn write_described(
+    ast: &IntoAst,
+    node: &TypedNode,
+    primitive: &str,
+    parameters: &impl Serialize,
+    more: &[(&str, RValue)],
+) -> TractResult<Option<Arc<RValue>>> {
+    let inputs: Vec<RValue> = node.inputs.iter().map(|input| (*ast.mapping[input]).clone()).collect();
+    let json = [("json", string(serde_json::to_string(parameters)?))];
+    Ok(Some(invocation(primitive, &[array(inputs).into()], &[&json, more].concat())))
+}
+
+fn read_overlap_add(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<Value> {
+    let (inputs, op) = read_described::<OverlapAdd>(builder, call)?;
+    builder.wire(op, &inputs)
+}
+
+fn write_overlap_add(ast: &mut IntoAst, node: &TypedNode, op: &OverlapAdd) -> TractResult<Option<Arc<RValue>>> {
+    write_described(ast, node, OVERLAP_ADD, op, &[])
+}
+
+/// The label is empty if the state's weight is among the inputs.
+fn read_recurrent(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<Value> {
+    let ((inputs, spec), label) = (read_described(builder, call)?, call.named_arg_as::<String>(builder, "label")?);
+    let weight = (!label.is_empty()).then(|| labelled_weight(builder, &label)).transpose()?;
+    builder.wire(Recurrent::new(spec, weight)?, &inputs)
+}
+
+fn write_recurrent(ast: &mut IntoAst, node: &TypedNode, op: &Recurrent) -> TractResult<Option<Arc<RValue>>> {
+    let label = op.weight.as_ref().map_or(String::new(), |weight| label(weight.site));
+    write_described(ast, node, RECURRENT, &op.spec, &[("label", string(label))])
 }
 
 fn read_matmul(builder: &mut ModelBuilder, call: &ResolvedInvocation) -> TractResult<Value> {

@@ -6,6 +6,8 @@ use super::{GRAPH, dims, tensors};
 use crate::encode::is_ggml;
 use crate::format::{FORMAT_VERSION, precision_name};
 use crate::graph::Signature;
+use crate::ops::overlap::OverlapAdd;
+use crate::ops::recurrent::Recurrent;
 use crate::ops::standard::Standard;
 use crate::ops::{If, Late, Linear, Loop};
 use crate::passes::pattern::{next, other, vector};
@@ -35,13 +37,7 @@ pub fn write(mut model: TypedModel, description: Description, out: impl Write) -
     unfuse_biases(&mut model)?;
     model.declutter()?;
     let used = renumber(&mut model);
-    let stock = model.nodes().iter().flat_map(|node| weights(&*node.op).map(move |weight| (node, weight))).all(
-        |(node, weight)| {
-            node.op_as::<Linear>().is_some_and(|op| op.geometry.is_none())
-                && !matches!(&weight.values, Values::Blocks(matrix) if !is_ggml(matrix))
-        },
-    );
-    let stock = stock && !model.nodes().iter().any(|node| node.op_is::<Standard>());
+    let stock = model.nodes().iter().all(stock_tract_reads);
     name_for_nnef(&mut model, &outputs)?;
     let files = graph_files(&model, stock)?;
 
@@ -78,6 +74,13 @@ pub fn write(mut model: TypedModel, description: Description, out: impl Write) -
         }
     }
     Ok(archive.into_inner()?.flush()?)
+}
+
+fn stock_tract_reads(node: &TypedNode) -> bool {
+    let is_product = node.op_as::<Linear>().is_some_and(|op| op.geometry.is_none());
+    let readable = |weight: &Arc<Weight>| !matches!(&weight.values, Values::Blocks(matrix) if !is_ggml(matrix));
+    let is_own = node.op_is::<Standard>() || node.op_is::<Recurrent>() || node.op_is::<OverlapAdd>();
+    !is_own && weights(&*node.op).all(|weight| is_product && readable(weight))
 }
 
 fn dat(tensor: &Tensor) -> TractResult<Vec<u8>> {

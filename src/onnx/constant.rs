@@ -159,6 +159,10 @@ impl Constant {
         (is_row_major(&self.axes) && volume(&shape)? == self.len()).then(|| row_major(&shape))
     }
 
+    pub fn shape(&self) -> Vec<usize> {
+        self.axes.iter().map(|axis| axis.0).collect()
+    }
+
     pub fn len(&self) -> usize {
         self.axes.iter().map(|axis| axis.0).product()
     }
@@ -198,12 +202,17 @@ impl Constant {
         axes.iter().fold(vec![0], extend)
     }
 
-    /// The float matrix whose rows run over axis `row`, and whose columns over `cols`.
-    pub fn matrix(&self, row: usize, cols: &[usize]) -> Option<FloatMatrix> {
+    /// The float matrix whose rows run over the axes `rows`, and whose columns over `cols`.
+    pub fn matrix(&self, rows: &[usize], cols: &[usize]) -> Option<FloatMatrix> {
         let Data::Plain(data_type, bytes) = &self.stored.data else { return None };
-        let cols: Vec<_> = cols.iter().map(|&axis| self.axes[axis]).collect();
-        Some(FloatMatrix::new(bytes.clone(), float_type(*data_type)?, &[self.axes[row]], &cols))
+        let [rows, cols] = [rows, cols].map(|axes| axes.iter().map(|&axis| self.axes[axis]).collect::<Vec<_>>());
+        Some(FloatMatrix::new(bytes.clone(), float_type(*data_type)?, &rows, &cols))
     }
+}
+
+/// A list that a node has as an attribute in early opsets, and as a constant input in later ones.
+pub fn listed_ints(node: &Node, scope: &Scope, name: &str, input: usize) -> Option<Vec<i64>> {
+    node.ints(name).map(Vec::from).or_else(|| scope.get(node.input(input))?.ints())
 }
 
 /// Floats of one type as floats of a 16-bit one.

@@ -11,7 +11,7 @@ impl Dequantized {
     pub fn constant(scope: &Scope, [codes, scales, zeros]: [&str; 3], axis: i64, block: i64) -> Option<Constant> {
         let optional = |name: &str| if name.is_empty() { Some(None) } else { scope.get(name).cloned().map(Some) };
         let (codes, scales, zeros) = (scope.get(codes)?.clone(), optional(scales)?, optional(zeros)?);
-        let (data_type, shape) = (codes.plain()?.0, codes.axes.iter().map(|axis| axis.0).collect::<Vec<_>>());
+        let (data_type, shape) = (codes.plain()?.0, codes.shape());
         Integers::new(data_type, &[])?;
         let (name, float) = (codes.stored.name.clone(), scales.as_ref().map_or(FLOAT, |scales| scales.data_type));
         let (axis, block) = (axis.checked_rem_euclid(shape.len() as i64)? as usize, block.try_into().ok()?);
@@ -38,12 +38,13 @@ impl Dequantized {
         }
     }
 
-    /// The matrix whose rows run over axis `row` of `view`, if runs of its columns share their scales.
-    pub fn matrix(&self, view: &Constant, row: usize, cols: &[usize]) -> Option<QuantizedMatrix> {
+    /// The matrix whose rows run over the axes `rows` of `view`, if runs of its columns share their scales.
+    pub fn matrix(&self, view: &Constant, rows: &[usize], cols: &[usize]) -> Option<QuantizedMatrix> {
         if view.len() == 0 || !view.axes.iter().all(|axis| axis.0 == 1 || self.codes.axes.contains(axis)) {
             return None;
         }
-        let ((rows, stride), offsets) = (view.axes[row], view.offsets(cols));
+        let (starts, offsets) = (view.offsets(rows), view.offsets(cols));
+        let rows = starts.len();
         let (data_type, bytes) = self.codes.plain()?;
         let integers = Integers::new(data_type, bytes)?;
         let scales = self.scales.as_ref().map_or(Some(Scales::F32(vec![1.0])), Constant::floats)?;
@@ -71,10 +72,10 @@ impl Dequantized {
         let (bits, width) = (integers.bits, offsets.len().next_multiple_of(block));
         let (mut codes, mut wide) = (vec![0; rows * bits.bytes(width)], vec![bits.middle(); width]);
         let (mut steps, mut points) = (Vec::new(), Vec::new());
-        for (row, packed) in codes.chunks_mut(bits.bytes(width)).enumerate() {
-            wide.iter_mut().zip(&offsets).for_each(|(code, offset)| *code = integers.code(row * stride + offset));
+        for (start, packed) in starts.iter().zip(codes.chunks_mut(bits.bytes(width))) {
+            wide.iter_mut().zip(&offsets).for_each(|(code, offset)| *code = integers.code(start + offset));
             pack_codes(bits, &wide, packed);
-            for first in offsets.iter().step_by(block).map(|offset| row * stride + offset) {
+            for first in offsets.iter().step_by(block).map(|offset| start + offset) {
                 steps.push(scales.get(self.parameter(scale_count, first)?));
                 points.push(f32::from(zeros.code(self.parameter(zero_count, first)?)));
             }

@@ -1,19 +1,24 @@
 //! Finding the sites of an ONNX graph and its subgraphs.
 
+use super::activation::split_activations;
 use super::constant::{Constant, Data, Dequantized, Scope, is_row_major};
-use super::document::{Document, Form, Use};
+use super::einsum::Contraction;
 use super::order::{captured, reads};
 use super::proto::{Graph, Node};
 use super::recognize::{self, Blocks};
+use super::recurrent::{self, Assembler};
 use super::tensor::{FLOAT, float_type};
-use super::{ACTIVATIONS_KEY, File, forms, rewrite};
+use super::uses::{Form, Use};
+use super::{ACTIVATIONS_KEY, Document, File, MICROSOFT, forms, rewrite};
 use crate::site::{Reason, Site, Sites};
 use std::collections::HashSet;
 use tract_core::internal::*;
 use tract_quant_kernels::Precision;
+use tract_quant_kernels::recurrent::Cell;
 
 impl Document {
-    pub fn new(file: File) -> TractResult<Document> {
+    pub fn new(mut file: File) -> TractResult<Document> {
+        split_activations(&mut file.graph, file.model.opset());
         let activations =
             file.model.metadata(ACTIVATIONS_KEY).map(forms::parse_activations).transpose()?.unwrap_or_default();
         let mut finder =
@@ -29,7 +34,7 @@ impl Document {
     /// Finds the float tensors that would stay in the file even if every site were quantized.
     fn mark_other_uses(&mut self) {
         let remaining = rewrite::remaining_constants(self);
-        for usage in self.uses.values().filter(|usage| remaining.contains(&usage.source)) {
+        for usage in self.uses.values().flatten().filter(|usage| remaining.contains(&usage.source)) {
             self.sites[usage.site].reason.get_or_insert(Reason::OtherUses);
         }
     }
@@ -38,6 +43,8 @@ impl Document {
 /// What lies before and after the values of one graph.
 struct Neighbours<'a> {
     readers: HashMap<&'a str, Option<&'a Node>>,
+    /// The nodes that may be steps in assembling a recurrent layer's weight.
+    producers: HashMap<&'a str, &'a Node>,
     /// The outputs of `DequantizeLinear`.
     dequantized: HashSet<&'a str>,
     /// Each `DynamicQuantizeLinear`, by its codes and its zero point.
@@ -59,7 +66,9 @@ impl<'a> Neighbours<'a> {
             .filter(|node| node.output.len() == 3 && node.output.iter().all(|name| !name.is_empty()))
             .map(|node| ([&*node.output[0], &*node.output[2]], node))
             .collect();
-        Neighbours { readers, dequantized, dynamic }
+        let steps = ["Slice", "Concat", "Unsqueeze"].into_iter().flat_map(nodes);
+        let producers = steps.filter_map(|node| Some((node.output.first()?.as_str(), node))).collect();
+        Neighbours { readers, producers, dequantized, dynamic }
     }
 
     fn only_reader(&self, node: &Node) -> Option<&'a Node> {
@@ -67,10 +76,20 @@ impl<'a> Neighbours<'a> {
     }
 }
 
+/// How a node sees one of its inputs as a matrix.
+struct View {
+    op: &'static str,
+    input: usize,
+    form: Form,
+    groups: usize,
+    /// The axes that the rows run over and those that the columns do, or why it is not a matrix.
+    axes: Result<(Vec<usize>, Vec<usize>), Reason>,
+}
+
 struct Finder<'a> {
     file: &'a File,
     sites: Sites,
-    uses: HashMap<usize, Use>,
+    uses: HashMap<usize, Vec<Use>>,
     position: usize,
     activations: HashMap<String, Precision>,
 }
@@ -94,64 +113,126 @@ impl Finder<'_> {
             let outer: Scope =
                 captured(node).into_iter().filter_map(|name| Some((name.into(), scope.get(name)?.clone()))).collect();
             node.subgraphs().for_each(|inner| self.graph(inner, outer.clone()));
-            if node.output.len() == 1 && !node.input(0).is_empty() && !node.input(1).is_empty() {
-                let usage = self.float_use(node, &around, &scope).or_else(|| self.quantized_use(node, &around, &scope));
-                self.uses.extend(usage.map(|usage| (self.position, usage)));
-            }
+            let uses: Vec<Use> = match recurrent::cell(node) {
+                _ if node.input(0).is_empty() || node.input(1).is_empty() => vec![],
+                Some(cell) => [1, 2]
+                    .into_iter()
+                    .filter_map(|input| self.recurrent_use(node, cell, input, &around, &scope))
+                    .collect(),
+                None if node.output.len() == 1 => self
+                    .float_use(node, &around, &scope)
+                    .or_else(|| self.quantized_use(node, &around, &scope))
+                    .into_iter()
+                    .collect(),
+                None => vec![],
+            };
+            self.uses.extend((!uses.is_empty()).then_some((self.position, uses)));
             self.position += 1;
         }
     }
 
     fn float_use(&mut self, node: &Node, around: &Neighbours, scope: &Scope) -> Option<Use> {
-        let op =
-            ["MatMul", "Gemm", "Conv", "ConvTranspose", "Gather"].into_iter().find(|&op| op == node.standard_op())?;
-        let on_left = op == "Gather" || (matches!(op, "MatMul" | "Gemm") && !scope.contains_key(node.input(1)));
+        let flag = |name: &str| node.int(name, 0) != 0;
+        let is_fused = (node.domain.as_str(), node.op_type.as_str()) == (MICROSOFT, "FusedMatMul");
+        let ops = ["MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Gather"];
+        let op = if is_fused { "MatMul" } else { ops.into_iter().find(|&op| op == node.standard_op())? };
+        let on_left =
+            op == "Gather" || (matches!(op, "MatMul" | "Gemm" | "Einsum") && !scope.contains_key(node.input(1)));
         let input = usize::from(!on_left);
-        let constant = scope
-            .get(node.input(input))
-            .filter(|constant| constant.len() > 0 && !constant.repeats(0) && !constant.repeats(1))?;
-        let (kind, stored, rank) = (float_type(constant.data_type)?, &constant.stored, constant.axes.len());
+        let constant = scope.get(node.input(input))?;
+        let (shape, rank) = (constant.shape(), constant.axes.len());
         let groups = usize::try_from(node.int("group", 1)).ok().filter(|&groups| groups > 0)?;
-        let matrix = |row: usize| Ok((row, vec![1 - row]));
+        let matrix = |row: usize| Ok((vec![row], vec![1 - row]));
+        let transposes = |input: usize| flag(["transA", "transB"][input]);
+        // Only `Einsum` can transpose a value of unknown rank.
+        if is_fused && (flag("transBatchA") || flag("transBatchB") || (transposes(1 - input) && self.file.opset() < 12))
+        {
+            return None;
+        }
         let (form, axes) = match (op, rank) {
-            ("MatMul", 2) => (Form::MatMul, matrix(input)),
-            ("Gemm", 2) => (Form::Gemm, matrix(input ^ usize::from(node.int(["transA", "transB"][input], 0) != 0))),
+            ("MatMul", 2) => (Form::MatMul, matrix(input ^ usize::from(transposes(input)))),
+            ("Gemm", 2) => (Form::Gemm, matrix(input ^ usize::from(transposes(input)))),
+            ("Einsum", 2..) if node.input.len() == 2 => match Contraction::new(node, input, &shape) {
+                Some(contraction) => (Form::Einsum(contraction.clone()), Ok(contraction.matrix_axes())),
+                None => (Form::MatMul, Err(Reason::NotAMatrix)),
+            },
             ("Gather", 2) => {
                 let axis = node.int("axis", 0).rem_euclid(2) as usize;
                 (Form::Gather { columns: axis == 1 }, matrix(axis))
             }
-            ("Conv", 3..=5) if constant.axes[0].0.is_multiple_of(groups) => {
-                let form = Form::Conv(constant.axes[2..].iter().map(|axis| axis.0).collect());
-                let depthwise = groups > 1 && constant.axes[1].0 == 1;
-                (form, if depthwise { Err(Reason::Depthwise) } else { Ok((0, (2..rank).chain([1]).collect())) })
+            ("Conv", 3..=5) if shape[0].is_multiple_of(groups) => {
+                let axes = (vec![0], (2..rank).chain([1]).collect());
+                (
+                    Form::Conv(shape[2..].into()),
+                    if groups > 1 && shape[1] == 1 { Err(Reason::Depthwise) } else { Ok(axes) },
+                )
             }
-            ("ConvTranspose", _) => (Form::MatMul, Err(Reason::TransposedConv)),
+            ("ConvTranspose", 3..) => {
+                let rows: Vec<usize> = (2..rank).chain([1]).collect();
+                let form = Form::Operand { order: [&rows[..], &[0]].concat(), shape };
+                (form, if groups > 1 { Err(Reason::TransposedConv) } else { Ok((rows, vec![0])) })
+            }
             ("MatMul", _) => (Form::MatMul, Err(Reason::NotAMatrix)),
             _ => return None,
         };
+        self.add_use(
+            node,
+            constant,
+            View { op, input, form, groups, axes },
+            around.dequantized.contains(node.input(1 - input)),
+        )
+    }
+
+    /// `input` is 1 for the weight of the layer's inputs, and 2 for that of its state. All directions are one matrix.
+    fn recurrent_use(
+        &mut self,
+        node: &Node,
+        cell: Cell,
+        input: usize,
+        around: &Neighbours,
+        scope: &Scope,
+    ) -> Option<Use> {
+        let constant =
+            Assembler { scope, producers: &around.producers, limit: self.file.len() }.constant(node.input(input))?;
+        let (shape, directions) = (constant.shape(), recurrent::directions(node).len());
+        if !matches!(shape[..], [found, rows, _] if found == directions && rows.is_multiple_of(cell.gates())) {
+            return None;
+        }
+        let op = ["RNN", "GRU", "LSTM"].into_iter().find(|&op| op == node.op_type)?;
+        let groups = if input == 2 { directions * cell.matrices() } else { 1 };
+        let (form, axes) = (Form::Operand { shape, order: vec![0, 1, 2] }, Ok((vec![0, 1], vec![2])));
+        self.add_use(node, &constant, View { op, input, form, groups, axes }, false)
+    }
+
+    /// `rounded` says whether the graph has rounded the activations already. They are not rounded a second time.
+    fn add_use(&mut self, node: &Node, constant: &Constant, view: View, rounded: bool) -> Option<Use> {
+        let View { op, input, form, groups, axes } = view;
+        let (kind, stored) = (float_type(constant.data_type)?, &constant.stored);
+        if constant.len() == 0 || constant.repeats(0) || constant.repeats(1) {
+            return None;
+        }
+        let blocks = |matrix| Blocks { name: stored.name.clone(), matrix, data_type: constant.data_type };
         let site = match (axes, &stored.data) {
             (Err(reason), _) => {
                 let site = self.sites.skipped(Site::skipped(&stored.name, stored.shape.clone(), kind, reason));
                 self.sites.add_user(site, op, node.label());
                 return None;
             }
-            (Ok((row, cols)), Data::Plain(..)) => {
-                self.sites.float(&stored.name, stored.shape.clone(), groups, constant.matrix(row, &cols)?)
+            (Ok((rows, cols)), Data::Plain(..)) => {
+                self.sites.float(&stored.name, stored.shape.clone(), groups, constant.matrix(&rows, &cols)?)
             }
-            (Ok((row, cols)), Data::Dequantized(weight)) => {
-                let mut matrix = weight.matrix(constant, row, &cols)?;
-                // Activations that the graph has rounded already are not rounded a second time.
-                if around.dequantized.contains(node.input(1 - input)) {
+            (Ok((rows, cols)), Data::Dequantized(weight)) => {
+                let mut matrix = weight.matrix(constant, &rows, &cols)?;
+                if rounded {
                     matrix.activations = Precision::Float;
                 }
-                self.quantized_site(Blocks { name: stored.name.clone(), matrix, data_type: constant.data_type }, groups)
+                self.quantized_site(blocks(matrix), groups)
             }
-            (Ok((row, cols)), Data::Blocks(matrix)) => {
-                let in_order: Vec<_> = [row].iter().chain(&cols).map(|&axis| constant.axes[axis]).collect();
-                let blocks =
-                    Blocks { name: stored.name.clone(), matrix: matrix.clone(), data_type: constant.data_type };
-                (is_row_major(&in_order) && in_order[0].0 == matrix.rows)
-                    .then(|| self.quantized_site(blocks, groups))?
+            (Ok((rows, cols)), Data::Blocks(matrix)) => {
+                let in_order: Vec<_> = rows.iter().chain(&cols).map(|&axis| constant.axes[axis]).collect();
+                let height: usize = in_order[..rows.len()].iter().map(|axis| axis.0).product();
+                (is_row_major(&in_order) && height == matrix.rows)
+                    .then(|| self.quantized_site(blocks(matrix.clone()), groups))?
             }
         };
         self.file.release_pages();
@@ -163,8 +244,8 @@ impl Finder<'_> {
     }
 
     fn quantized_use(&mut self, node: &Node, around: &Neighbours, scope: &Scope) -> Option<Use> {
-        let (blocks, form, op, input) = if let Some(blocks) = recognize::product(node, scope) {
-            (blocks, Form::MatMulNBits, "MatMul", 1)
+        let (blocks, form, op, input) = if let Some((blocks, order)) = recognize::product(node, scope) {
+            (blocks, Form::MatMulNBits(order), "MatMul", 1)
         } else if around
             .only_reader(node)
             .is_some_and(|reader| reader.standard_op() == "Cast" && reader.int("to", 0) == i64::from(FLOAT))

@@ -4,6 +4,7 @@ use super::builder::Builder;
 use super::proto::{Attribute, Function, Graph, Node, Opset};
 use super::rewrite::Core;
 use super::tensor::{FLOAT, FLOAT16, UINT8};
+use super::uses::{Form, Use};
 use super::{DOMAIN, MICROSOFT};
 use crate::encode::Scheme;
 use crate::format::{Format, parse_precision, precision_name};
@@ -55,7 +56,7 @@ impl Stored {
     }
 }
 
-/// One of the functions that decode a convolution's blocks.
+/// One of the functions that decode blocks for an op that has no quantized form.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Decoder {
     pub bits: Bits,
@@ -119,6 +120,14 @@ impl<'a> Forms<'a> {
             .filter(|choice| choice.1 != Precision::default())
             .map(|(name, p)| (name.clone(), precision_name(p).into()))
             .collect()
+    }
+
+    /// The weight as a matrix of floats.
+    fn decode(&mut self, builder: &mut Builder, parts: &Parts) -> String {
+        let decoder = Decoder { bits: parts.bits, zeros: !parts.zeros.is_empty() };
+        self.decoders.insert(decoder);
+        let rows = builder.node(DOMAIN, &decoder.name(), &parts.after(&[&parts.codes]), vec![]);
+        parts.unpad(builder, rows)
     }
 
     fn parts(&self, builder: &mut Builder, site: usize) -> Parts {
@@ -215,10 +224,7 @@ impl Core for Forms<'_> {
         window: &[usize],
     ) -> String {
         let parts = self.parts(builder, site);
-        let decoder = Decoder { bits: parts.bits, zeros: !parts.zeros.is_empty() };
-        self.decoders.insert(decoder);
-        let rows = builder.node(DOMAIN, &decoder.name(), &parts.after(&[&parts.codes]), vec![]);
-        let rows = parts.unpad(builder, rows);
+        let rows = self.decode(builder, &parts);
         let shape: Vec<i64> = [parts.rows].iter().chain(window).map(|&dim| dim as i64).chain([-1]).collect();
         let channels_last = builder.reshape(&rows, &shape);
         let order: Vec<i64> = [0, window.len() as i64 + 1].into_iter().chain(1..=window.len() as i64).collect();
@@ -229,6 +235,32 @@ impl Core for Forms<'_> {
             None => bias.to_owned(),
         };
         builder.node("", "Conv", &[x, &weight, &bias][..if bias.is_empty() { 2 } else { 3 }], node.attribute.clone())
+    }
+
+    fn whole(&mut self, builder: &mut Builder, mut node: Node, uses: &[&Use]) -> Node {
+        for &&Use { site, input, data_type, ref form, .. } in uses {
+            let Form::Operand { shape, order } = form else { continue };
+            let parts = self.parts(builder, site);
+            let (rows, lengths) = (self.decode(builder, &parts), order.iter().map(|&axis| shape[axis] as i64));
+            let mut weight = builder.reshape(&rows, &lengths.collect::<Vec<_>>());
+            if !order.is_sorted() {
+                let mut back: Vec<i64> = (0..order.len() as i64).collect();
+                back.sort_by_key(|&axis| order[axis as usize]);
+                weight = builder.transpose(&weight, &back);
+            }
+            node.input[input] = builder.cast(&weight, FLOAT, data_type);
+            // Of these products, only that of a recurrent layer's inputs has a bias to calibrate. It is the first half of `B`.
+            if let Some(shift) = parts.bias.filter(|_| input == 1 && super::recurrent::cell(&node).is_some()) {
+                let shift = builder.reshape(&shift, &[shape[0] as i64, -1]);
+                let zeros = builder.op("Sub", &[&shift, &shift]);
+                let both = builder.concat(&[&shift, &zeros], 1);
+                let both = builder.cast(&both, FLOAT, data_type);
+                node.input.resize(node.input.len().max(4), String::new());
+                node.input[3] =
+                    if node.input[3].is_empty() { both } else { builder.op("Add", &[&node.input[3], &both]) };
+            }
+        }
+        node
     }
 }
 

@@ -1,9 +1,11 @@
 //! ONNX files: mapping them, finding their sites, writing them with blocks, and importing them.
 
+mod activation;
 mod builder;
 mod constant;
 mod dequantized;
 mod document;
+mod einsum;
 mod file;
 mod find;
 mod forms;
@@ -12,9 +14,11 @@ mod import;
 mod order;
 mod proto;
 mod recognize;
+mod recurrent;
 mod rewrite;
 mod tensor;
 mod unfuse;
+mod uses;
 
 mod write;
 
@@ -30,6 +34,6 @@ const ACTIVATIONS_KEY: &str = "tract_quant.activations";
 const MAX_NODES: usize = 250_000;
 const MAX_DEPTH: usize = 24;
 
-/// The domain of the functions that decode a convolution's blocks.
+/// The domain of the functions that decode blocks.
 const DOMAIN: &str = "tract_quant";
 const MICROSOFT: &str = "com.microsoft";

@@ -1,11 +1,16 @@
 //! Reading weights that are already in blocks: those of `forms.rs`, and other tools' like them.
 
-use super::constant::{Constant, Data, Dequantized, Scope, Stored};
+use super::constant::{Constant, Data, Dequantized, Scope, Stored, listed_ints};
 use super::forms::{Decoder, site_name};
 use super::proto::Node;
 use super::tensor::{FLOAT, UINT8, is_nibbles};
 use super::{DOMAIN, MICROSOFT};
+use crate::encode::pack_codes;
+use bytes::Bytes;
 use tract_quant_kernels::{Bits, HALF_BLOCK, Precision, QuantizedMatrix};
+
+/// Short rows are not padded to a larger block than this.
+const MAX_PADDED_BLOCK: usize = 256;
 
 /// A node's weight, under the name of its site, and the type that the node computes in.
 pub struct Blocks {
@@ -14,17 +19,42 @@ pub struct Blocks {
     pub data_type: i32,
 }
 
-/// The weight of a `MatMulNBits` node, if its form is one that this crate's ops can take.
-pub fn product(node: &Node, scope: &Scope) -> Option<Blocks> {
-    if (node.domain.as_str(), node.op_type.as_str(), node.input(4)) != (MICROSOFT, "MatMulNBits", "") {
-        return None;
-    }
-    // Such codes are in the order of one GPU kernel.
-    if node.int("weight_prepacked", 0) != 0 {
+/// The weight of a `MatMulNBits` node, if its form is one that this crate's ops can take. With it comes the
+/// input's column for each of its own, if those differ.
+pub fn product(node: &Node, scope: &Scope) -> Option<(Blocks, Option<Vec<i64>>)> {
+    // Prepacked codes are in the order of one GPU kernel.
+    if (node.domain.as_str(), node.op_type.as_str(), node.int("weight_prepacked", 0)) != (MICROSOFT, "MatMulNBits", 0) {
         return None;
     }
     let size = |name| usize::try_from(node.int(name, 0)).ok();
-    read(scope, [0, 1, 2].map(|input| node.input(input + 1)), bits(node)?, size("block_size")?, size("N")?, size("K")?)
+    let inputs = [0, 1, 2].map(|input| node.input(input + 1));
+    let mut blocks = read(scope, inputs, bits(node)?, size("block_size")?, size("N")?, size("K")?)?;
+    if node.input(4).is_empty() {
+        return Some((blocks, None));
+    }
+    // `g_idx` gives each column its scale. Sorted by that, the columns fall into ordinary blocks.
+    let (groups, matrix) = (scope.get(node.input(4))?.ints()?, &mut blocks.matrix);
+    let mut order: Vec<usize> = (0..groups.get(..matrix.cols)?.len()).collect();
+    order.sort_by_key(|&col| groups[col]);
+    if order.iter().enumerate().any(|(at, &col)| groups[col] != (at / matrix.block) as i64) {
+        return None;
+    }
+    if order.is_sorted() {
+        return Some((blocks, None));
+    }
+    matrix.codes = repack(&matrix.codes, matrix.rows, matrix.bits, matrix.block, &order);
+    Some((blocks, Some(order.into_iter().map(|col| col as i64).collect())))
+}
+
+/// These columns of each row of codes, padded to whole blocks.
+fn repack(codes: &[u8], rows: usize, bits: Bits, block: usize, cols: &[usize]) -> Bytes {
+    let mut wide = vec![bits.middle(); cols.len().next_multiple_of(block)];
+    let mut packed = vec![0; rows * bits.bytes(wide.len())];
+    for (row, out) in codes.chunks(codes.len() / rows).zip(packed.chunks_mut(bits.bytes(wide.len()))) {
+        wide.iter_mut().zip(cols).for_each(|(code, &col)| *code = bits.code(row, col));
+        pack_codes(bits, &wide, out);
+    }
+    packed.into()
 }
 
 /// The table of a `GatherBlockQuantized` node that picks whole rows.
@@ -50,7 +80,7 @@ pub fn integer_product(node: &Node, scope: &Scope) -> Option<Blocks> {
 
 fn matrix_of(constant: &Constant, row: usize) -> Option<Blocks> {
     let (Data::Dequantized(weight), 2) = (&constant.stored.data, constant.axes.len()) else { return None };
-    let (name, matrix) = (constant.stored.name.clone(), weight.matrix(constant, row, &[1 - row])?);
+    let (name, matrix) = (constant.stored.name.clone(), weight.matrix(constant, &[row], &[1 - row])?);
     Some(Blocks { name, matrix, data_type: constant.data_type })
 }
 
@@ -75,10 +105,7 @@ pub fn decoded(node: &Node, scope: &Scope) -> Option<Constant> {
 
 /// If the node is a `Slice` that only drops the padding of the matrix's rows, what it keeps.
 pub fn kept_columns(node: &Node, scope: &Scope, matrix: &QuantizedMatrix) -> Option<usize> {
-    let list = |name: &str, input: usize| match node.attribute(name) {
-        Some(attribute) => Some(attribute.ints.clone()),
-        None => scope.get(node.input(input))?.ints(),
-    };
+    let list = |name, input| listed_ints(node, scope, name, input);
     if node.standard_op() != "Slice"
         || !node.input(4).is_empty()
         || list("starts", 1)? != [0]
@@ -108,9 +135,15 @@ fn read(
     let (codes, mut scales, mut per_row) = (scope.get(codes)?, scope.get(scales)?.clone(), cols.div_ceil(block));
     let mut zeros = if zeros.is_empty() { None } else { Some(scope.get(zeros)?.clone()) };
     let (blocks, (UINT8, bytes)) = (rows.checked_mul(per_row)?, codes.plain()?) else { return None };
-    if bytes.len() != blocks.checked_mul(block / 8 * bits as usize)? || scales.len() != blocks {
-        return None;
-    }
+    let bytes = match bytes.len() {
+        _ if scales.len() != blocks => return None,
+        len if len == blocks.checked_mul(block / 8 * bits as usize)? => bytes.clone(),
+        // A table's rows need not be padded.
+        len if len == rows * bits.bytes(cols) && block <= MAX_PADDED_BLOCK => {
+            repack(bytes, rows, bits, block, &(0..cols).collect::<Vec<_>>())
+        }
+        _ => return None,
+    };
     // Scales that an `Expand` repeats along a row make the row one block.
     if scales.repeats(0) || scales.repeats(1) {
         let one_point = |zeros: Constant| {
@@ -131,7 +164,7 @@ fn read(
         None => None,
     };
     let (data_type, scales, activations) = (scales.data_type, scales.floats()?, Precision::Per32);
-    let matrix = QuantizedMatrix { rows, cols, bits, block, codes: bytes.clone(), scales, zero_points, activations };
+    let matrix = QuantizedMatrix { rows, cols, bits, block, codes: bytes, scales, zero_points, activations };
     Some(Blocks { name: site_name(&codes.stored.name).to_owned(), matrix, data_type })
 }
 

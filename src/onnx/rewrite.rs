@@ -1,13 +1,13 @@
-//! Replacing each use of a site with one of three core operations, and the standard ops around it.
+//! Replacing each use of a site with one of a few core operations, and the standard ops around it.
 //!
 //! The writer and the importer differ only in what they put in the core.
 
 use super::Document;
 use super::builder::{Builder, fresh_prefix};
-use super::document::{Form, Use};
 use super::order::reads;
 use super::proto::{Attribute, Graph, Node};
 use super::tensor::FLOAT;
+use super::uses::{Form, Use};
 use std::collections::HashSet;
 
 /// Each method adds nodes that take and give `f32`, and returns the name of their result.
@@ -27,6 +27,8 @@ pub trait Core {
         node: &Node,
         window: &[usize],
     ) -> String;
+    /// What stands for a node that stays whole, in its own types. Each of `uses` is a [`Form::Operand`].
+    fn whole(&mut self, builder: &mut Builder, node: Node, uses: &[&Use]) -> Node;
 }
 
 /// The document's graph with uses replaced, less the constants that only they needed.
@@ -55,6 +57,10 @@ pub fn remaining_constants(document: &Document) -> HashSet<String> {
         fn conv(&mut self, builder: &mut Builder, _: usize, x: &str, bias: &str, _: &Node, _: &[usize]) -> String {
             builder.op("", &[x, bias])
         }
+        fn whole(&mut self, _: &mut Builder, mut node: Node, uses: &[&Use]) -> Node {
+            uses.iter().for_each(|usage| node.input[usage.input].clear());
+            node
+        }
     }
     fn collect(graph: Graph, names: &mut HashSet<String>) {
         names.extend(graph.initializer.into_iter().map(|tensor| tensor.name));
@@ -81,18 +87,24 @@ impl Rewriter<'_> {
     fn graph(&mut self, graph: &mut Graph) {
         for mut node in std::mem::take(&mut graph.node) {
             node.subgraphs_mut().for_each(|graph| self.graph(graph));
-            let usage = self.document.uses.get(&self.position).filter(|usage| self.core.replaces(usage.site));
+            let all = self.document.uses.get(&self.position).into_iter().flatten();
+            let uses: Vec<&Use> = all.filter(|usage| self.core.replaces(usage.site)).collect();
             self.position += 1;
-            let Some(usage) = usage else {
+            let Some(usage) = uses.first() else {
                 graph.node.push(node);
                 continue;
             };
-            let y = self.replace(&node, usage);
-            self.builder.cast(&y, FLOAT, usage.data_type);
-            let last = self.builder.nodes.last_mut().expect("a core adds a node");
-            (last.name, last.output) = (node.name, node.output);
+            self.orphans.extend(node.input.iter().cloned());
+            if let Form::Operand { .. } = usage.form {
+                let node = self.core.whole(&mut self.builder, node, &uses);
+                self.builder.nodes.push(node);
+            } else {
+                let y = self.replace(&node, usage);
+                self.builder.cast(&y, FLOAT, usage.data_type);
+                let last = self.builder.nodes.last_mut().expect("a core adds a node");
+                (last.name, last.output) = (node.name, node.output);
+            }
             graph.node.append(&mut self.builder.nodes);
-            self.orphans.extend(node.input);
         }
     }
 
@@ -105,7 +117,24 @@ impl Rewriter<'_> {
             name => builder.cast(name, usage.data_type, FLOAT),
         };
         let other = 1 - usage.input;
+        let is_transposed = node.int(["transA", "transB"][other], 0) != 0;
+        let swap_last_two = |builder: &mut Builder, x: &str| {
+            builder.node("", "Einsum", &[x], vec![Attribute::text("equation", "...ij->...ji")])
+        };
+        let operand = |builder: &mut Builder| {
+            let x = float(builder, other);
+            if is_transposed { swap_last_two(builder, &x) } else { x }
+        };
+        let scaled = |builder: &mut Builder, x: String, name: &str| match node.float(name, 1.0) {
+            1.0 => x,
+            factor => builder.with_scalar("Mul", &x, factor),
+        };
         match &usage.form {
+            Form::Operand { .. } => unreachable!("such a node stays whole"),
+            Form::Einsum(contraction) => {
+                let x = float(builder, other);
+                contraction.build(builder, &x, cols, |builder, x| core.product(builder, site, x))
+            }
             Form::Gather { columns: false } => core.lookup(builder, site, node.input(1), cols as usize),
             Form::GatherBlockQuantized(width) => core.lookup(builder, site, node.input(1), *width),
             Form::Gather { columns: true } => {
@@ -122,7 +151,7 @@ impl Rewriter<'_> {
             }
             Form::MatMul if usage.input == 0 => {
                 // The rank is unknown here. `x` is `[..., cols, n]`, or `[cols]` with no `n`.
-                let x = float(builder, other);
+                let x = operand(builder);
                 let shape = builder.op("Shape", &[&x]);
                 let (batch, last_two) = (builder.slice(&shape, 0, 0, -2), builder.slice(&shape, 0, -2, i64::MAX));
                 let (n, one) = (builder.slice(&last_two, 0, 1, 2), builder.ints(&[1]));
@@ -134,10 +163,20 @@ impl Rewriter<'_> {
                 let y = core.product(builder, site, &x);
                 let (y, height) = (builder.transpose(&y, &[0, 2, 1]), builder.ints(&[rows]));
                 let shape = builder.concat(&[&batch, &height, &n], 0);
-                builder.op("Reshape", &[&y, &shape])
+                let y = builder.op("Reshape", &[&y, &shape]);
+                scaled(builder, y, "alpha")
             }
-            Form::MatMul | Form::MatMulNBits => {
-                let (x, bias) = (float(builder, 0), float(builder, 5));
+            Form::MatMul => {
+                let x = operand(builder);
+                let y = core.product(builder, site, &x);
+                scaled(builder, y, "alpha")
+            }
+            Form::MatMulNBits(order) => {
+                let (mut x, bias) = (float(builder, 0), float(builder, 5));
+                if let Some(order) = order {
+                    let order = builder.ints(order);
+                    x = builder.node("", "Gather", &[&x, &order], vec![Attribute::int("axis", -1)]);
+                }
                 let y = core.product(builder, site, &x);
                 if bias.is_empty() { y } else { builder.op("Add", &[&y, &bias]) }
             }
@@ -149,10 +188,10 @@ impl Rewriter<'_> {
             }
             Form::Gemm => {
                 let mut x = float(builder, other);
-                if (node.int(["transA", "transB"][other], 0) != 0) == (other == 0) {
+                if is_transposed == (other == 0) {
                     // From opset 29 on, the left operand may have any rank.
                     x = match other == 0 && builder.opset >= 29 {
-                        true => builder.node("", "Einsum", &[&x], vec![Attribute::text("equation", "...ij->...ji")]),
+                        true => swap_last_two(builder, &x),
                         false => builder.transpose(&x, &[1, 0]),
                     };
                 }
@@ -160,10 +199,6 @@ impl Rewriter<'_> {
                 if other == 1 {
                     y = builder.transpose(&y, &[1, 0]);
                 }
-                let scaled = |builder: &mut Builder, x: String, name: &str| match node.float(name, 1.0) {
-                    1.0 => x,
-                    factor => builder.with_scalar("Mul", &x, factor),
-                };
                 y = scaled(builder, y, "alpha");
                 if !node.input(2).is_empty() && node.float("beta", 1.0) != 0.0 {
                     let bias = float(builder, 2);

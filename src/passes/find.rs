@@ -1,16 +1,17 @@
 //! Finding the sites of a tract graph, and handing them to this crate's ops as they are.
 
 use super::swap::bodies;
-use super::wire::{permute, wire, wire_conv};
+use super::wire::{permute, wire, wire_conv, wire_transposed_conv};
 use crate::encode::from_ggml;
+use crate::ops::recurrent::Recurrent;
 use crate::ops::{Linear, Lookup};
 use crate::site::{Reason, Site, Sites};
 use crate::weight::Weight;
 use bytes::Bytes;
 use tract_core::internal::*;
-use tract_core::ops::array::Gather;
+use tract_core::ops::array::{Gather, MultiBroadcastTo};
 use tract_core::ops::cast::{Cast, cast};
-use tract_core::ops::cnn::{Conv, Deconv, KernelFormat};
+use tract_core::ops::cnn::{Conv, Deconv, KernelFormat, PaddingSpec};
 use tract_core::ops::einsum::EinSum;
 use tract_core::ops::identity::Identity;
 use tract_linalg::block_quant::BlockQuantStorage;
@@ -35,6 +36,8 @@ fn find_in(model: &mut TypedModel, sites: &mut Sites) -> TractResult<()> {
                 .for_each(|projection| projection.weight = sites.adopt(&projection.weight, op, name));
         } else if let Some(lookup) = op.downcast_mut::<Lookup>() {
             lookup.weight = sites.adopt(&lookup.weight, "Gather", name);
+        } else if let Some(Recurrent { weight: Some(weight), spec, .. }) = op.downcast_mut() {
+            *weight = sites.adopt(weight, spec.op_type(), name);
         }
         let mut finder = Finder { model, node: model.node(id), sites, patch: TypedModelPatch::default() };
         if let Some(y) = finder.replacement()? {
@@ -108,9 +111,8 @@ impl Finder<'_> {
             self.conv(op)
         } else if let Some(op) = node.op_as::<Gather>() {
             self.lookup(op)
-        } else if node.op_is::<Deconv>() {
-            Ok(constant(self.model, node.inputs[1])
-                .and_then(|weight| self.skip(&weight, "ConvTranspose", Reason::TransposedConv)))
+        } else if let Some(op) = node.op_as::<Deconv>() {
+            self.transposed_conv(op)
         } else {
             Ok(None)
         }
@@ -221,10 +223,31 @@ impl Finder<'_> {
             _ => return Ok(None),
         };
         rule_if_some!(weight = self.weight(constant, "Conv", op.group, &[row], &cols));
-        let (x, bias) = (self.float_input(0)?, self.float_input(2)?);
-        let len = self.patch.outlet_fact(bias)?.shape.volume();
-        let bias = reshape_tail(&mut self.patch, &self.node.name, bias, 0, tvec!(len))?;
+        let (x, bias) = (self.float_input(0)?, self.bias()?);
         wire_conv(&mut self.patch, &self.node.name, &op.pool_spec, &weight, x, Some(bias)).map(Some)
+    }
+
+    fn transposed_conv(&mut self, op: &Deconv) -> TractResult<Option<OutletId>> {
+        rule_if_some!(constant = constant(self.model, self.node.inputs[1]));
+        if op.group > 1 {
+            return Ok(self.skip(&constant, "ConvTranspose", Reason::TransposedConv));
+        }
+        let (rank, spec) = (constant.tensor.rank(), &op.pool_spec);
+        rule_if!(op.kernel_format == KernelFormat::OIHW && rank == spec.rank() + 2 && spec.data_format.has_n());
+        rule_if!(matches!(spec.padding, PaddingSpec::Explicit(..) | PaddingSpec::Valid));
+        let rows: Vec<usize> = (2..rank).chain([0]).collect();
+        rule_if_some!(weight = self.weight(constant, "ConvTranspose", 1, &rows, &[1]));
+        let (x, bias) = (self.float_input(0)?, self.bias()?);
+        let bias =
+            wire(&mut self.patch, &self.node.name, MultiBroadcastTo::new([spec.output_channels].into()), &[bias])?;
+        wire_transposed_conv(&mut self.patch, &self.node.name, spec, &op.adjustments, &weight, x, Some(bias)).map(Some)
+    }
+
+    /// A convolution's bias as a vector, which may have one value for all channels.
+    fn bias(&mut self) -> TractResult<OutletId> {
+        let bias = self.float_input(2)?;
+        let len = self.patch.outlet_fact(bias)?.shape.volume();
+        reshape_tail(&mut self.patch, &self.node.name, bias, 0, tvec!(len))
     }
 
     fn lookup(&mut self, op: &Gather) -> TractResult<Option<OutletId>> {

@@ -15,9 +15,9 @@ pub use grow::{Growing, Value};
 pub use shield::shield_symbolic_factors;
 pub use swap::{Replacement, each_graph, each_op, graphs, swap, swap_op, weights, weights_mut};
 pub use switch::{switch, take_branch};
-pub use wire::{wire, wire_conv};
+pub use wire::{wire, wire_conv, wire_transposed_conv};
 
-use crate::ops::{Attention, Linear};
+use crate::ops::Attention;
 use crate::weight::Arithmetic;
 use tract_core::internal::*;
 
@@ -34,9 +34,8 @@ pub fn lower(model: &mut TypedModel, arithmetic: Arithmetic) -> TractResult<()> 
         .flat_map(|node| weights(&*node.op))
         .any(|weight| weight.as_float().is_none());
     each_op(model, &mut |op| {
-        if let Some(linear) = op.downcast_mut::<Linear>() {
-            linear.arithmetic = arithmetic;
-        } else if let Some(attention) = op.downcast_mut::<Attention>() {
+        swap::set_arithmetic(op, arithmetic);
+        if let Some(attention) = op.downcast_mut::<Attention>() {
             attention.int8 = quantized && !arithmetic.float_activations;
         }
     });

@@ -1,8 +1,9 @@
 //! Putting encoded weights in the place of float ones.
 
 use crate::encode::Encoded;
+use crate::ops::recurrent::Recurrent;
 use crate::ops::{Attention, Body, If, Linear, Lookup, Loop};
-use crate::weight::{Values, Weight};
+use crate::weight::{Arithmetic, Values, Weight};
 use tract_core::internal::*;
 use tract_core::ops::logic::IfThenElse;
 use tract_core::ops::scan::Scan;
@@ -25,18 +26,32 @@ impl Replacement {
 /// The weights that an op holds.
 pub fn weights(op: &dyn TypedOp) -> impl Iterator<Item = &Arc<Weight>> {
     let products = op.downcast_ref::<Linear>().into_iter().flat_map(Linear::projections);
-    products.map(|projection| &projection.weight).chain(op.downcast_ref::<Lookup>().map(|lookup| &lookup.weight))
+    let table = op.downcast_ref::<Lookup>().map(|lookup| &lookup.weight);
+    let state = op.downcast_ref::<Recurrent>().and_then(|layer| layer.weight.as_ref());
+    products.map(|projection| &projection.weight).chain(table).chain(state)
 }
 
 pub fn weights_mut(op: &mut dyn TypedOp) -> Vec<&mut Arc<Weight>> {
     if op.is::<Lookup>() {
         return op.downcast_mut::<Lookup>().map(|lookup| &mut lookup.weight).into_iter().collect();
     }
+    if op.is::<Recurrent>() {
+        return op.downcast_mut::<Recurrent>().into_iter().flat_map(|layer| &mut layer.weight).collect();
+    }
     op.downcast_mut::<Linear>()
         .into_iter()
         .flat_map(Linear::projections_mut)
         .map(|projection| &mut projection.weight)
         .collect()
+}
+
+/// Tells an op that multiplies by weights how to.
+pub fn set_arithmetic(op: &mut dyn TypedOp, arithmetic: Arithmetic) {
+    if let Some(linear) = op.downcast_mut::<Linear>() {
+        linear.arithmetic = arithmetic;
+    } else if let Some(layer) = op.downcast_mut::<Recurrent>() {
+        layer.arithmetic = arithmetic;
+    }
 }
 
 /// Visits the ops of a graph and of the graphs within it.
@@ -90,11 +105,13 @@ pub fn swap_op(op: &mut dyn TypedOp, replacements: &[Option<Replacement>], int8:
             projection.weight = weight.clone();
             bias.iter().for_each(|bias| projection.correct(bias));
         }
-    } else if let Some(lookup) = op.downcast_mut::<Lookup>() {
-        if let Some(replacement) = replacement(&lookup.weight) {
-            lookup.weight = replacement.weight.clone();
-        }
     } else if let Some(attention) = op.downcast_mut::<Attention>() {
         attention.int8 = int8;
+    } else {
+        for weight in weights_mut(op) {
+            if let Some(replacement) = replacement(weight) {
+                *weight = replacement.weight.clone();
+            }
+        }
     }
 }

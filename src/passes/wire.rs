@@ -1,9 +1,10 @@
 //! Wiring this crate's ops into a graph whose axes lie elsewhere.
 
 use crate::ops::Linear;
+use crate::ops::overlap::{OverlapAdd, Spread};
 use crate::weight::Weight;
 use tract_core::internal::*;
-use tract_core::ops::cnn::PoolSpec;
+use tract_core::ops::cnn::{PaddingSpec, PoolSpec};
 use tract_core::ops::math;
 
 /// Wires an op with one output, under a name made from `name` that the model does not have yet.
@@ -54,5 +55,33 @@ pub fn wire_conv(
         let y = wire(model, name, Linear::new(weight.clone(), Some(spec.clone())), &[x])?;
         let Some(bias) = bias else { return Ok(y) };
         Ok(wire_with_rank_broadcast(format!("{name}.bias"), model, math::add(), &[y, bias])?[0])
+    })
+}
+
+/// A float transposed convolution of `x`, in the layout that `spec` gives, with `extra` pixels at the end of each axis.
+/// The weight's rows are the taps times the output channels.
+pub fn wire_transposed_conv(
+    model: &mut TypedModel,
+    name: &str,
+    spec: &PoolSpec,
+    extra: &[usize],
+    weight: &Arc<Weight>,
+    x: OutletId,
+    bias: Option<OutletId>,
+) -> TractResult<OutletId> {
+    let axis = |(axis, &taps): (usize, &usize)| {
+        let [before, after] = match &spec.padding {
+            PaddingSpec::Explicit(before, after) => [before[axis], after[axis]],
+            PaddingSpec::Valid => [0, 0],
+            other => bail!("a transposed convolution has the padding {other:?}"),
+        };
+        let crop = [before as i64, after as i64 - extra[axis] as i64];
+        Ok(Spread { taps, stride: spec.stride(axis), dilation: spec.dilation(axis), crop })
+    };
+    let axes = spec.kernel_shape.iter().enumerate().map(axis).collect::<TractResult<_>>()?;
+    let op = OverlapAdd { axes, channels: weight.rows() / spec.kernel_shape.iter().product::<usize>().max(1) };
+    channels_last(model, name, spec, x, |model, x| {
+        let patches = wire(model, name, Linear::new(weight.clone(), None), &[x])?;
+        wire(model, &format!("{name}.overlap"), op, &[patches].into_iter().chain(bias).collect::<TVec<_>>())
     })
 }

@@ -12,7 +12,12 @@ from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_te
 import onnx
 
 FOLDER = Path(__file__).parent / "first_release"
-FILES = {"q4.onnx": "q4_0", "q4.nnef.tar": "q4_0", "int4.onnx": "int4-channel-asym", "int4.nnef.tar": "int4-block32-asym"}
+FILES = {
+    "q4.onnx": "q4_0",
+    "q4.nnef.tar": "q4_0",
+    "int4.onnx": "int4-channel-asym",
+    "int4.nnef.tar": "int4-block32-asym",
+}
 
 rng = np.random.default_rng(0)
 shapes = {"kernel": (40, 4, 3, 3), "table": (12, 40), "head": (40, 9), "bias": (9,)}
@@ -38,6 +43,8 @@ with tempfile.TemporaryDirectory() as scratch:
     np.savez(feed, image=arrays["image"], ids=arrays["ids"])
     for name, kind in FILES.items():
         subprocess.run([sys.argv[1], "quantize", source, "--type", kind, "-o", FOLDER / name], check=True)
-        subprocess.run([sys.argv[1], "run", FOLDER / name, "-i", feed, "-o", result, "--activations", "f32"], check=True)
+        subprocess.run(
+            [sys.argv[1], "run", FOLDER / name, "-i", feed, "-o", result, "--activations", "f32"], check=True
+        )
         arrays[name] = np.load(result)["y"]
 np.savez(FOLDER / "arrays.npz", allow_pickle=False, **arrays)

@@ -18,10 +18,11 @@ def noise(*shape, dtype=np.float32):
     return (np.random.default_rng(shape).standard_normal(shape) * 0.3).astype(dtype)
 
 
-def save(judge, nodes, feed, weights, opset=17, ir_version=8, functions=(), extra_inputs=(), **options):
+def save(judge, nodes, feed, weights, opset=17, ir_version=8, functions=(), extra_inputs=(), outputs="y", **options):
     inputs = [make_tensor_value_info(k, np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in feed.items()]
     initializers = [v if isinstance(v, TensorProto) else numpy_helper.from_array(v, k) for k, v in weights.items()]
-    graph = make_graph(nodes, "g", [*inputs, *extra_inputs], [onnx.ValueInfoProto(name="y")], initializers)
+    results = [onnx.ValueInfoProto(name=name) for name in outputs.split()]
+    graph = make_graph(nodes, "g", [*inputs, *extra_inputs], results, initializers)
     opsets = [make_opsetid("", opset), make_opsetid("com.microsoft", 1), make_opsetid("local", 1)]
     model = make_model(graph, opset_imports=opsets, ir_version=ir_version, functions=functions)
     onnx.helper.set_model_props(model, {"licence": "kept"})
@@ -34,7 +35,7 @@ def check(judge, model, feed, sites=1, flags=("--calibrate", "none"), exact=1e-4
     for kind, tolerance in [("q8_0", 0.02), ("q4_0", 0.2)]:
         report = judge.command("quantize", model, "--type", kind, "-o", output, *flags)
         assert [tensor["format"] for tensor in report["tensors"]] == [kind] * sites
-        expanded = judge.theirs(output, feed, exact=True)
+        expanded = judge.at_every_level(output, feed)
         assert judge.error(expected, expanded) < tolerance
         assert judge.error(expanded, judge.ours(output, feed, "--activations", "f32")) < exact
         assert judge.error(judge.theirs(output, feed), judge.ours(output, feed)) < 0.03

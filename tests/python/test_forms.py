@@ -48,6 +48,104 @@ def test_each_form_runs_in_onnx_runtime(judge, case, opset):
     check(judge, save(judge, nodes, {"x": x}, weights, opset), {"x": x})
 
 
+def agrees_in_every_file(judge, model, feed, sites=1):
+    assert judge.error(judge.theirs(model, feed), judge.ours(model, feed)) < 1e-5
+    check(judge, model, feed, sites)
+    judge.command("quantize", model, "--type", "q4_0", "--calibrate", "none", "-o", judge.folder / "q.nnef.tar")
+    files = ["quantized.onnx", "q.nnef.tar"]
+    assert judge.error(*(judge.ours(judge.folder / name, feed, "--activations", "f32") for name in files)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_transposed_convolutions(judge, seed):
+    rng, rank = np.random.default_rng(seed), seed % 3 + 1
+    sizes, kernel, strides, dilations = (
+        rng.integers(low, high, rank) for low, high in [(3, 7), (1, 5), (1, 4), (1, 3)]
+    )
+    attributes = {"strides": strides, "dilations": dilations, "output_padding": rng.integers(0, strides)}
+    attributes |= [
+        {"pads": rng.integers(0, 2, 2 * rank)},
+        {"output_shape": (sizes - 1) * strides + (kernel - 1) * dilations - 1},
+        {},
+        {"pads": [1] * rank + [0] * rank},
+    ][seed // 3 % 4]
+    channels, feed = int(rng.choice([1, 5, 21])), {"x": noise(2, 40, *sizes)}
+    weights = {"w": noise(40, channels, *kernel)} | ({"c": noise(channels)} if seed % 2 else {})
+    nodes = node("ConvTranspose", " ".join(["x", *weights]), **{k: list(map(int, v)) for k, v in attributes.items()})
+    agrees_in_every_file(judge, save(judge, nodes, feed, weights), feed)
+
+
+@pytest.mark.parametrize(
+    ("equation", "x", "w"),
+    [
+        ("bsd,dk->bsk", (2, 3, 40), (40, 9)),
+        ("bsd,dhk->bhsk", (2, 3, 40), (40, 3, 5)),
+        ("bhsk,khd->sdb", (2, 4, 3, 10), (10, 4, 9)),
+        ("...d, hkd -> ...kh", (2, 3, 40), (3, 5, 40)),
+        ("a...b,abc->c...", (4, 2, 3, 10), (4, 10, 9)),
+        ("zd,ad", (3, 40), (9, 40)),
+        ("d,dk->k", (40,), (40, 9)),
+    ],
+)
+@pytest.mark.parametrize("weight_first", [False, True])
+def test_einsum(judge, equation, x, w, weight_first):
+    terms, arrow, result = equation.partition("->")
+    order = slice(None, None, -1 if weight_first else 1)
+    nodes = node("Einsum", "x w"[order], equation=",".join(terms.split(",")[order]) + arrow + result)
+    feed = {"x": noise(*x)}
+    agrees_in_every_file(judge, save(judge, nodes, feed, {"w": noise(*w)}), feed)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "x", "w", "reason"),
+    [
+        (node("Einsum", "x w", equation="bhd,hdk->bhk"), (2, 3, 40), (3, 40, 5), "not one matrix"),
+        (node("ConvTranspose", "x w", group=2), (1, 8, 5), (8, 3, 2), "grouped"),
+    ],
+)
+def test_other_weights_are_listed_and_kept(judge, nodes, x, w, reason):
+    feed = {"x": noise(*x)}
+    model = save(judge, nodes, feed, {"w": noise(*w)})
+    (tensor,) = judge.command("quantize", model, "--type", "q4_0", "--calibrate", "none")["tensors"]
+    assert tensor["format"] == "f32" and reason in tensor["reason"]
+    assert judge.error(judge.theirs(model, feed), judge.ours(judge.folder / "model.q4.onnx", feed)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "shapes"),
+    [
+        ("MatMul", "x w", {"alpha": 0.5}, [(2, 3, 40), (40, 9)]),
+        ("MatMul", "x w", {"transA": 1, "transB": 1}, [(2, 40, 3), (9, 40)]),
+        ("MatMul", "w x", {"transA": 1, "transB": 1, "alpha": 2.0}, [(2, 3, 40), (40, 9)]),
+        ("Gemm", "x w c", {"transB": 1, "activation": "LeakyRelu", "activation_alpha": 0.3}, [(3, 40), (9, 40), (9,)]),
+        ("Gemm", "x w", {"alpha": 2.0, "activation": "Tanh"}, [(3, 40), (40, 9)]),
+        ("Conv", "x w", {"activation": "Clip", "activation_params": [-0.2, 0.9]}, [(1, 8, 5, 5), (6, 8, 2, 2)]),
+        (
+            "Conv",
+            "x w c z",
+            {"activation": "HardSigmoid", "activation_params": [0.3, 0.4], "pads": [0, 0, 1, 1]},
+            [(1, 8, 5, 5), (6, 8, 2, 2), (6,), (1, 6, 5, 5)],
+        ),
+    ],
+)
+def test_fused_ops_of_onnx_runtime(judge, op, inputs, attributes, shapes):
+    feed, weights = (
+        {"x": noise(*shapes[0])},
+        {name: noise(*shape) for name, shape in zip("wcz", shapes[1:], strict=False)},
+    )
+    nodes = node(f"Fused{op}", inputs, domain="com.microsoft", **attributes)
+    agrees_in_every_file(judge, save(judge, nodes, feed, weights), feed)
+
+
+@pytest.mark.parametrize("flags", [[], ["transA", "transB"], ["transBatchA", "transBatchB"], ["transBatchA", "transA"]])
+def test_a_fused_product_of_two_values(judge, flags):
+    feed = {"x": noise(4, 4, 4, 4), "z": noise(256).reshape(4, 4, 4, 4)}
+    model = save(
+        judge, node("FusedMatMul", "x z", domain="com.microsoft", alpha=0.3, **dict.fromkeys(flags, 1)), feed, {}
+    )
+    assert judge.error(judge.theirs(model, feed), judge.ours(model, feed)) < 1e-5
+
+
 @pytest.mark.parametrize("case", ["gemm", "conv"])
 def test_a_calibrated_bias_runs_in_onnx_runtime(judge, case):
     nodes, weights = {

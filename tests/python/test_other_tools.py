@@ -15,8 +15,8 @@ import onnx
 logging.disable(logging.WARNING)
 
 
-def agrees(judge, model, feed, packed, exact=1e-4):
-    expected = judge.theirs(model, feed, exact=True)
+def agrees(judge, model, feed, packed, exact=1e-4, expected=None):
+    expected = expected or judge.theirs(model, feed, exact=True)
     tensors = judge.command("inspect", model)["tensors"]
     assert sum(tensor["format"].startswith(("int", "q")) for tensor in tensors) == packed
     assert judge.error(expected, judge.ours(model, feed, "--activations", "f32")) < exact
@@ -40,6 +40,52 @@ def test_other_tools_blocks(judge, bits, block, zero_points):
     agrees(judge, model, feed, 1)
     judge.command("quantize", model, "--calibrate", "none", "-o", judge.folder / "m.nnef.tar")
     assert judge.error(judge.ours(model, feed), judge.ours(judge.folder / "m.nnef.tar", feed)) == 0
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize(("groups", "packed"), [("ordered", 1), ("shuffled", 1), ("uneven", 0)])
+def test_columns_that_pick_their_scales(judge, groups, packed, zero_points):
+    rng, ordered = np.random.default_rng(0), np.arange(96) // 32
+    g_idx = {"ordered": ordered, "shuffled": rng.permutation(ordered), "uneven": rng.integers(0, 3, 96)}[groups]
+    weights = {"b": rng.integers(0, 256, (21, 3, 16), np.uint8), "s": noise(21, 3), "g": g_idx.astype(np.int32)}
+    weights |= {"z": rng.integers(0, 256, (21, 2), np.uint8), "c": noise(21)}
+    inputs, feed = ["x", "b", "s", "z" * zero_points, "g", "c"], {"x": noise(2, 5, 96)}
+    nodes = [make_node("MatMulNBits", inputs, ["y"], domain="com.microsoft", K=96, N=21, block_size=32)]
+    # ONNX Runtime 1.32 ignores packed zero points beside a g_idx, so it is given the same ones as floats.
+    points = np.stack([weights["z"] & 15, weights["z"] >> 4], -1).reshape(21, 4)[:, :3].astype(np.float32)
+    expected = judge.theirs(save(judge, nodes, feed, weights | {"z": points}), feed)
+    agrees(judge, save(judge, nodes, feed, weights), feed, packed, expected=expected)
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_two_bits(judge, zero_points):
+    rng, feed = np.random.default_rng(0), {"x": noise(5, 90)}
+    weights = {"b": rng.integers(0, 256, (21, 3, 8), np.uint8), "s": noise(21, 3)}
+    weights |= {"z": rng.integers(0, 256, (21, 1), np.uint8)} if zero_points else {}
+    nodes = node("MatMulNBits", " ".join(["x", *weights]), domain="com.microsoft", K=90, N=21, bits=2, block_size=32)
+    agrees(judge, save(judge, nodes, feed, weights), feed, 0)
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "bits", "shape", "scales", "zeros", "axes", "packed"),
+    [
+        (ml_dtypes.int4, 4, (40, 6), (3, 6), (3, 6), (0, 0), 0),
+        (ml_dtypes.uint4, 4, (6, 40), (6, 3), (6, 3), (1, 1), 0),
+        (ml_dtypes.uint4, 4, (4, 20, 6), (4, 2, 6), (4, 2, 6), (2, -2), 0),
+        (np.uint8, 4, (6, 20), (6, 3), (6, 2), (0, 1), 1),
+        (np.uint8, 8, (6, 40), (6, 3), (6, 3), (0, 1), 1),
+        (np.uint8, 4, (6, 2, 16), (6, 2, 2), (6, 2, 1), (0, 2), 0),
+        (np.uint8, 2, (6, 16), (6, 4), (6, 1), (0, 1), 0),
+    ],
+)
+def test_other_forms_of_tables(judge, kind, bits, shape, scales, zeros, axes, packed, zero_points):
+    rng, limits, feed = np.random.default_rng(0), ml_dtypes.iinfo(kind), {"x": np.array([[3, -1, 0]])}
+    codes, points = (rng.integers(limits.min, limits.max + 1, size).astype(kind) for size in [shape, zeros])
+    weights = {"t": codes, "s": noise(*scales)} | ({"z": points} if zero_points else {})
+    attributes = {"bits": bits, "block_size": 16, "gather_axis": axes[0], "quantize_axis": axes[1]}
+    nodes = node("GatherBlockQuantized", " ".join(["t", "x", *list(weights)[1:]]), domain="com.microsoft", **attributes)
+    agrees(judge, save(judge, nodes, feed, weights, 21, 10), feed, packed)
 
 
 def test_codes_packed_for_a_gpu_are_refused(judge):

@@ -1,20 +1,25 @@
 //! The nodes that stand for the uses of sites, and the ops that they become.
 
-use super::wiring::Wiring;
+use super::standard::window::{spec, transposed, windows};
+use super::wiring::{Wiring, unsupported};
+use super::{recurrent, table};
 use crate::onnx::builder::Builder;
 use crate::onnx::proto::{Attribute, Node};
 use crate::onnx::rewrite::Core;
+use crate::onnx::uses::{Form, Use};
 use crate::ops::{Linear, Lookup};
-use crate::passes::wire_conv;
+use crate::passes::{wire_conv, wire_transposed_conv};
 use crate::site::Site;
 use crate::weight::Weight;
 use tract_core::internal::*;
-use tract_core::ops::cnn::{PaddingSpec, PoolSpec};
-use tract_core::ops::nn::DataFormat;
+use tract_core::ops::cnn::PoolSpec;
 
 const PRODUCT: &str = "tract_quant.Product";
 const LOOKUP: &str = "tract_quant.Lookup";
 const CONV: &str = "tract_quant.Conv";
+
+/// Goes before the type of a node that stays whole.
+const WHOLE: &str = "tract_quant.Whole";
 
 pub struct Placeholders;
 
@@ -46,52 +51,73 @@ impl Core for Placeholders {
         attributes.extend(node.attribute.iter().cloned());
         builder.node("", CONV, &[x, bias], attributes)
     }
+
+    fn whole(&mut self, _: &mut Builder, mut node: Node, uses: &[&Use]) -> Node {
+        // For each of inputs 1 and 2, its site or -1.
+        let mut sites = [-1; 2];
+        for usage in uses {
+            node.input[usage.input].clear();
+            sites[usage.input - 1] = usage.site as i64;
+        }
+        let Form::Operand { shape, .. } = &uses[0].form else { return node };
+        let shape: Vec<i64> = shape.iter().map(|&len| len as i64).collect();
+        node.attribute.splice(0..0, [Attribute::ints("sites", &sites), Attribute::ints("shape", &shape)]);
+        Node { op_type: format!("{WHOLE}{}", node.op_type), ..node }
+    }
 }
 
-/// The node's output, if it is a placeholder.
-pub fn wire(wiring: &mut Wiring, sites: &[Site]) -> TractResult<Option<OutletId>> {
+/// The node's outputs, if it is a placeholder.
+pub fn wire_placeholder(wiring: &mut Wiring, sites: &[Site]) -> TractResult<Option<TVec<OutletId>>> {
     let node = wiring.node;
+    let weight_of = |site: i64| sites.get(site as usize).and_then(|site| site.weight.clone());
+    if let Some(op_type) = node.op_type.strip_prefix(WHOLE) {
+        let (Some(&[first, second]), Some(own)) = (node.ints("sites"), node.attribute.get(2..)) else {
+            bail!("no such site")
+        };
+        let mut original = Node { op_type: op_type.into(), attribute: own.into(), ..node.clone() };
+        for (name, _) in original.input.iter_mut().skip(1).zip([first, second]).filter(|(_, site)| *site >= 0) {
+            *name = "site".into();
+        }
+        let entry = table::find(&original, wiring.opset);
+        if let Some(objection) = entry.map_or(Some("in this opset".into()), |entry| entry.objections(&original).pop()) {
+            return unsupported(format!("{op_type} {objection}"));
+        }
+        return match weight_of(first).filter(|_| op_type == "ConvTranspose") {
+            Some(weight) => Ok(Some(tvec!(transposed_conv(wiring, &weight)?))),
+            None => recurrent::wire(wiring, &original, [first, second].map(weight_of)).map(Some),
+        };
+    }
     rule_if!([PRODUCT, LOOKUP, CONV].contains(&node.op_type.as_str()));
-    let weight =
-        sites.get(node.int("site", -1) as usize).and_then(|site| site.weight.clone()).context("no such site")?;
-    let x = wiring.input(0)?;
-    Ok(Some(match node.op_type.as_str() {
+    let (weight, x) = (weight_of(node.int("site", -1)).context("no such site")?, wiring.input(0)?);
+    Ok(Some(tvec!(match node.op_type.as_str() {
         PRODUCT => wiring.op(Linear::new(weight, None), &[x])?,
         LOOKUP => wiring.op(Lookup { weight, width: node.int("width", 0).try_into()? }, &[x])?,
         _ => {
             let bias = wiring.optional(1);
             wire_conv(&mut wiring.model, &wiring.name, &geometry(node, &weight)?, &weight, x, bias)?
         }
-    }))
+    })))
+}
+
+fn transposed_conv(wiring: &mut Wiring, weight: &Arc<Weight>) -> TractResult<OutletId> {
+    let (x, shape) = (wiring.input(0)?, wiring.node.ints("shape").unwrap_or_default());
+    let (fact, kernel) = (wiring.fact(x).clone(), shape.iter().skip(2).map(|&taps| taps as usize).collect::<Vec<_>>());
+    ensure!(
+        fact.rank() == shape.len() && fact.rank() > 2,
+        "its input has {} axes, and its weight has {}",
+        fact.rank(),
+        shape.len()
+    );
+    let (spec, extra) = transposed(wiring.node, &kernel, &fact.shape[2..])?;
+    let x = wiring.cast(x, DatumType::F32)?;
+    let bias = wiring.optional(2).map(|bias| wiring.cast(bias, DatumType::F32)).transpose()?;
+    let y = wire_transposed_conv(&mut wiring.model, &wiring.name, &spec, &extra, weight, x, bias)?;
+    wiring.cast(y, fact.datum_type)
 }
 
 fn geometry(node: &Node, weight: &Weight) -> TractResult<PoolSpec> {
-    let rank = node.attribute("window").map_or(0, |window| window.ints.len());
-    let list = |name: &str, len: usize, least: i64| -> TractResult<Option<TVec<usize>>> {
-        rule_if_some!(Attribute { ints, .. } = node.attribute(name));
-        let valid = ints.len() == len && ints.iter().all(|value| (least..1 << 24).contains(value));
-        ensure!(valid, "{name} {ints:?} do not fit a convolution in {rank} dimensions");
-        Ok(Some(ints.iter().map(|&value| value as usize).collect()))
-    };
-    let padding = match (node.attribute("auto_pad").and_then(|mode| mode.s.as_deref()), list("pads", 2 * rank, 0)?) {
-        (Some(b"SAME_UPPER"), _) => PaddingSpec::SameUpper,
-        (Some(b"SAME_LOWER"), _) => PaddingSpec::SameLower,
-        (_, Some(pads)) => PaddingSpec::Explicit(pads[..rank].into(), pads[rank..].into()),
-        (_, None) => PaddingSpec::Valid,
-    };
-    let kernel_shape = list("window", rank, 1)?.context("it has no window")?;
-    Ok(PoolSpec {
-        data_format: DataFormat::NCHW,
-        padding,
-        dilations: list("dilations", rank, 1)?,
-        strides: list("strides", rank, 1)?,
-        input_channels: weight.cols() / kernel_shape.iter().product::<usize>() * weight.groups,
-        output_channels: weight.rows(),
-        kernel_shape,
-    })
-}
-
-/// The node's outputs, if it is a placeholder.
-pub fn wire_placeholder(wiring: &mut Wiring, sites: &[Site]) -> TractResult<Option<TVec<OutletId>>> {
-    Ok(wire(wiring, sites)?.map(|y| tvec!(y)))
+    let sizes: Vec<usize> = node.ints("window").unwrap_or_default().iter().map(|&taps| taps as usize).collect();
+    let spec = spec(&windows(node, &sizes)?);
+    let input_channels = weight.cols() / sizes.iter().product::<usize>() * weight.groups;
+    Ok(PoolSpec { input_channels, output_channels: weight.rows(), ..spec })
 }
