@@ -1,6 +1,6 @@
-//! Small functions of matrices: triangles, determinants and mel filters.
+//! Small functions of matrices: triangles, determinants, integer products and mel filters.
 
-use super::tensors::{scalar, slice_mut, values, zeros};
+use super::tensors::{around, scalar, slice_mut, values, volume, zeros};
 use tract_core::internal::*;
 
 fn sides(x: &Tensor) -> TractResult<(&[usize], usize, usize)> {
@@ -39,6 +39,45 @@ pub fn determinants(x: &Tensor) -> TractResult<Tensor> {
                 row.iter_mut().zip(&*pivot).for_each(|(value, pivot)| *value -= factor * pivot);
             }
         }
+    }
+    Ok(y)
+}
+
+/// Visits every combination of the axes, of which each moves every tensor by its own step.
+pub fn integer_einsum(axes: &AxesMapping, inputs: &[TValue]) -> TractResult<Tensor> {
+    ensure!(axes.input_count() == inputs.len() && axes.output_count() == 1, "its equation does not fit its inputs");
+    let (mut shape, mut loops) = (vec![1; axes.rank(InOut::Out(0))], vec![]);
+    for axis in axes.iter_all_axes() {
+        let (mut len, mut steps) = (1, vec![0; inputs.len() + 1]);
+        for (index, &at) in
+            axis.inputs.iter().enumerate().flat_map(|(index, all)| all.iter().map(move |at| (index, at)))
+        {
+            let [_, own, step] = around(inputs[index].shape(), at)?;
+            ensure!(own == 1 || len == 1 || own == len, "its axis {} has the lengths {len} and {own}", axis.repr);
+            if own != 1 {
+                (len, steps[index]) = (own, steps[index] + step);
+            }
+        }
+        axis.outputs[0].iter().for_each(|&at| shape[at] = len);
+        loops.push((len, steps));
+    }
+    let mut y = zeros(DatumType::I64, &shape)?;
+    for (axis, (_, steps)) in axes.iter_all_axes().zip(&mut loops) {
+        steps[inputs.len()] = axis.outputs[0].iter().map(|&at| y.strides()[at] as usize).sum();
+    }
+    let operands = inputs.iter().map(|x| values::<i64>(x)).collect::<TractResult<Vec<_>>>()?;
+    let (out, mut offsets) = (slice_mut::<i64>(&mut y), vec![0; inputs.len() + 1]);
+    for mut rest in 0..volume(&loops.iter().map(|(len, _)| *len).collect::<Vec<_>>())? {
+        offsets.fill(0);
+        for (len, steps) in &loops {
+            offsets.iter_mut().zip(steps).for_each(|(offset, step)| *offset += rest % len * step);
+            rest /= len;
+        }
+        let (term, sum) = (
+            operands.iter().zip(&offsets).fold(1, |term, (x, &at)| x[at].wrapping_mul(term)),
+            &mut out[offsets[inputs.len()]],
+        );
+        *sum = sum.wrapping_add(term);
     }
     Ok(y)
 }

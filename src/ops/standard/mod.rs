@@ -54,6 +54,9 @@ pub enum Function {
     Det,
     /// The scale and the zero point of a `DynamicQuantizeLinear`.
     DynamicRange,
+    /// Of integers, with an equation in tract's form.
+    Einsum(String),
+    Expm1,
     GatherElements {
         axis: usize,
     },
@@ -67,6 +70,7 @@ pub enum Function {
         gated: bool,
         delta: bool,
     },
+    Log1p,
     MaxPool {
         windows: Vec<Window>,
         column_major: bool,
@@ -134,6 +138,8 @@ impl Function {
             Function::DeformedColumns { windows } => sample::deformed_columns(x, input(1)?, optional(2), windows)?,
             Function::Det => matrices::determinants(x)?,
             Function::DynamicRange => return quantize::dynamic_range(x),
+            Function::Einsum(axes) => matrices::integer_einsum(&axes.parse()?, &inputs)?,
+            Function::Expm1 => tensors::map(x, f64::exp_m1)?,
             Function::GatherElements { axis } => indexing::gather_elements(x, input(1)?, *axis)?,
             Function::GatherNd { batch_dims } => indexing::gather_nd(x, input(1)?, *batch_dims)?,
             Function::GridSample(op) => op.run(x, input(1)?)?,
@@ -141,6 +147,7 @@ impl Function {
                 let (decay, beta) = (optional(4).filter(|_| gated), optional(4 + usize::from(gated)).filter(|_| delta));
                 return linear_attention::run([x, input(1)?, input(2)?], input(3)?, decay, beta, scale);
             }
+            Function::Log1p => tensors::map(x, f64::ln_1p)?,
             Function::MaxPool { windows, column_major } => return pool::max(x, windows, *column_major),
             Function::MelWeightMatrix => matrices::mel_weights([x, input(1)?, input(2)?, input(3)?, input(4)?])?,
             Function::Ngrams(op) => op.run(x)?,

@@ -54,7 +54,7 @@ impl Window {
     }
 
     /// Its place on an axis of this length.
-    pub(super) fn over(&self, len: usize) -> TractResult<Slide<'_>> {
+    pub fn over(&self, len: usize) -> TractResult<Slide<'_>> {
         ensure!(self.size.min(self.stride).min(self.dilation) > 0, "its window has a size or a step of 0");
         let outputs = self.outputs(&len.to_dim()).to_i64()?;
         ensure!(
@@ -72,7 +72,7 @@ impl Window {
     }
 }
 
-pub(super) struct Slide<'a> {
+pub struct Slide<'a> {
     window: &'a Window,
     len: usize,
     pub outputs: usize,

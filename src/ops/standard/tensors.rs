@@ -96,6 +96,12 @@ pub fn convert(x: Tensor, kind: DatumType) -> TractResult<Tensor> {
     Ok(if x.datum_type() == kind { x } else { x.cast_to_dt(kind)?.into_owned() })
 }
 
+pub fn map(x: &Tensor, function: fn(f64) -> f64) -> TractResult<Tensor> {
+    let mut y = x.cast_to::<f64>()?.into_owned();
+    slice_mut::<f64>(&mut y).iter_mut().for_each(|value| *value = function(*value));
+    Ok(y)
+}
+
 pub fn bit_cast(x: &Tensor, kind: DatumType) -> TractResult<Tensor> {
     // Not every byte is a valid `bool`.
     let mut y = zeros(if kind == DatumType::Bool { DatumType::U8 } else { kind }, x.shape())?;

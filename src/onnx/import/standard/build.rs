@@ -5,6 +5,7 @@ use crate::onnx::proto::{Attribute, Node};
 use crate::onnx::tensor::datum_type;
 use crate::ops::standard::{Function, Standard};
 use tract_core::internal::*;
+use tract_core::ops::element_wise::ElementWiseOp;
 
 pub type Outputs = TractResult<TVec<OutletId>>;
 
@@ -24,8 +25,7 @@ pub fn fixed_rank<const N: usize>(w: &Wiring, x: OutletId) -> TractResult<[TDim;
 
 /// An input as plain numbers, even if it was computed from shapes.
 pub fn numbers(w: &mut Wiring, index: usize) -> TractResult<OutletId> {
-    let x = w.input(index)?;
-    if kind(w, x).is_tdim() { w.cast(x, DatumType::I64) } else { Ok(x) }
+    w.runtime(w.input(index)?)
 }
 
 /// Those of the inputs that are there, as plain numbers.
@@ -34,17 +34,11 @@ pub fn all_numbers(w: &mut Wiring) -> Outputs {
     present.into_iter().map(|index| numbers(w, index)).collect()
 }
 
-/// The integers of an input, if they are constant or follow from the sizes.
-pub fn lengths(w: &Wiring, index: usize) -> TractResult<Option<TVec<TDim>>> {
-    rule_if_some!(value = &w.fact(w.input(index)?).konst);
-    Ok(Some(value.cast_to::<TDim>()?.try_as_plain_ram()?.as_slice::<TDim>()?.into()))
-}
-
-/// The same where there must be `count` of them, with fresh symbols for those that only the run knows.
-pub fn lengths_or_fresh(w: &Wiring, index: usize, count: usize) -> TractResult<TVec<TDim>> {
-    let lengths = lengths(w, index)?.unwrap_or_else(|| (0..count).map(|_| w.fresh()).collect());
+/// The `count` lengths that an input lists, with fresh symbols for those that only the run knows.
+pub fn lengths(w: &Wiring, index: usize, count: usize) -> TractResult<TVec<TDim>> {
+    let lengths = w.counts(w.input(index)?)?;
     ensure!(lengths.len() == count, "its input {index} has {} values, where it needs {count}", lengths.len());
-    Ok(lengths)
+    Ok(lengths.into_iter().map(|len| len.unwrap_or_else(|| w.fresh())).collect())
 }
 
 /// An attribute that counts something, and is at least `least`.
@@ -70,18 +64,12 @@ pub fn scalar(w: &mut Wiring, kind: DatumType, value: f64) -> TractResult<Outlet
     w.constant(tensor0(value).cast_to_dt(kind)?.into_owned())
 }
 
-/// Lengths as a constant, which has plain integers if none is symbolic.
-fn dims_constant(w: &mut Wiring, dims: Tensor) -> TractResult<OutletId> {
-    let plain = dims.cast_to::<i64>().map(Cow::into_owned).ok();
-    w.constant(plain.unwrap_or(dims))
-}
-
 pub fn dims(w: &mut Wiring, dims: &[TDim]) -> TractResult<OutletId> {
-    dims_constant(w, tensor1(dims))
+    w.constant(tensor1(dims))
 }
 
 pub fn dim(w: &mut Wiring, dim: impl Into<TDim>) -> TractResult<OutletId> {
-    dims_constant(w, tensor0(dim.into()))
+    w.constant(tensor0(dim.into()))
 }
 
 /// An ONNX op with no attributes.
@@ -159,7 +147,15 @@ pub fn by_tract(w: &mut Wiring) -> Outputs {
         while names.pop_if(|name| name.is_empty()).is_some() {}
     }
     let inputs = all_numbers(w)?.into_iter().map(Some).collect();
-    w.nested(&node, w.opset, inputs, |w| w.stock())
+    let (first, outputs) = (w.model.nodes().len(), w.nested(&node, w.opset, inputs, |w| w.stock())?);
+    // tract would find out only in the run that a function lacks a type.
+    for wired in w.model.nodes()[first..].iter().filter(|wired| wired.op_is::<ElementWiseOp>()) {
+        let kind = kind(w, wired.inputs[0]);
+        if wired.op.eval_out_of_plan(tvec!(Tensor::zero_dt(kind, &[1])?.into())).is_err() {
+            return unsupported(format!("{} on {kind:?}", node.op_type));
+        }
+    }
+    Ok(outputs)
 }
 
 /// The same, in `f32` where the inputs are narrower floats.
@@ -185,14 +181,18 @@ pub fn function(
 ) -> Outputs {
     let known = mentioned(w);
     let mut symbols = outputs.iter().flat_map(|(_, shape)| shape).flat_map(TDim::symbols);
-    let finds_lengths = symbols.any(|symbol| !known.contains(&symbol));
+    let finds_lengths = symbols.any(|symbol| !known.contains(&symbol) && !w.sizes.is_given(&(&symbol).into()));
     let op = Standard { function, outputs, finds_lengths };
     let value = |&input: &OutletId| w.fact(input).konst.clone().map(IntoTValue::into_tvalue);
     if let Some(values) = inputs.iter().map(value).collect::<Option<_>>().filter(|_| finds_lengths) {
         return op.run(values)?.into_iter().map(|value| w.constant(value.into_tensor())).collect();
     }
-    let name = w.model.unique_name(&w.name).into_owned();
-    w.model.wire_node(name, op, inputs)
+    all_outputs(w, op, inputs)
+}
+
+pub fn all_outputs(w: &mut Wiring, op: impl Into<Box<dyn TypedOp>>, inputs: &[OutletId]) -> Outputs {
+    let id = w.op(op, inputs)?.node;
+    Ok((0..w.model.node(id).outputs.len()).map(|slot| OutletId::new(id, slot)).collect())
 }
 
 /// The symbols that are in the node's graph so far.

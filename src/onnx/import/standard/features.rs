@@ -2,7 +2,7 @@
 
 use super::build::*;
 use super::reductions::reduce;
-use crate::onnx::import::wiring::Wiring;
+use crate::onnx::import::wiring::{Wiring, unsupported};
 use crate::onnx::proto::{Attribute, Node};
 use crate::ops::standard::{Function, Ngrams};
 use tract_core::internal::*;
@@ -49,6 +49,21 @@ pub fn normalize(w: &mut Wiring) -> Outputs {
     let inputs = [with(w, "Equal", norms, 0)?, scalar(w, DatumType::F32, 1.0)?, norms];
     let divisors = apply(w, "Where", &inputs)?;
     Ok(tvec!(apply(w, "Div", &[x, divisors])?))
+}
+
+/// Trees for two classes may score only one of them. tract takes that score for a probability once it is transformed.
+pub fn classify_by_trees(w: &mut Wiring) -> Outputs {
+    let (node, transform) = (w.node, w.node.text("post_transform", "NONE"));
+    let labels =
+        node.ints("classlabels_int64s").map(<[i64]>::len).or(node.texts("classlabels_strings").map(|all| all.len()));
+    let (classes, weights) =
+        (node.ints("class_ids").unwrap_or_default(), node.floats("class_weights").unwrap_or_default());
+    let single = labels == Some(2) && classes.iter().all(|&class| class == classes[0]);
+    let probability = transform == "LOGISTIC" || (transform == "NONE" && weights.iter().all(|&weight| weight >= 0.0));
+    if single && !(probability && classes.first() == Some(&0)) {
+        return unsupported("TreeEnsembleClassifier with one score for two classes that is not a probability");
+    }
+    by_tract(w)
 }
 
 /// The pool lists the n-grams of each length in turn, from the positions that `ngram_counts` gives.

@@ -62,33 +62,34 @@ fn resize_target(w: &mut Wiring) -> TractResult<(Target, OutletId)> {
 }
 
 /// `floor(len * scale)`. A symbolic length stays exact where the scale is a small integer over a power of two.
-fn scaled(w: &Wiring, len: &TDim, scale: f32) -> TDim {
-    let whole =
-        |denominator: &u64| (scale * *denominator as f32).fract() == 0.0 && scale * *denominator as f32 <= 1024.0;
-    match (0..=10).map(|power| 1u64 << power).find(whole) {
-        Some(denominator) => len.clone() * (scale * denominator as f32) as i64 / denominator,
-        None => w.fresh(),
-    }
+fn scaled(len: &TDim, scale: f32) -> Option<TDim> {
+    let mut fractions = (0..=10).map(|power| (scale * (1 << power) as f32, 1u64 << power));
+    let (numerator, denominator) = fractions.find(|(numerator, _)| numerator.fract() == 0.0 && *numerator <= 1024.0)?;
+    Some(len.clone() * numerator as i64 / denominator)
 }
 
-/// The new length of each of the op's axes.
+/// The new length of each of the op's axes. Often the batch's and the channels' are known, where the run computes the rest.
 fn resized_lengths(w: &Wiring, op: &Resize, lens: &[TDim], target: OutletId) -> TractResult<Vec<TDim>> {
-    let fresh = || lens.iter().map(|_| w.fresh()).collect();
-    let Some(target) = &w.fact(target).konst else { return Ok(fresh()) };
-    ensure!(target.len() == lens.len(), "it has {} scales or sizes for {} axes", target.len(), lens.len());
+    let known = w.counts(target)?;
+    ensure!(known.len() == lens.len(), "it has {} scales or sizes for {} axes", known.len(), lens.len());
     let fixed: Vec<usize> = lens.iter().map(|len| len.to_usize().unwrap_or(0)).collect();
-    Ok(match op.target {
-        Target::Sizes => target.cast_to::<TDim>()?.try_as_plain_ram()?.as_slice::<TDim>()?.to_vec(),
-        Target::Scales => {
-            let length = |(len, (outputs, scale)): (&TDim, (usize, f32))| match len.as_i64() {
-                Some(_) => outputs.into(),
-                None => scaled(w, len, scale),
+    let lengths: Vec<Option<TDim>> = match (op.target, &w.fact(target).konst) {
+        (Target::Sizes, _) => known,
+        (Target::Scales, Some(scales)) => {
+            let length = |(len, (outputs, scale)): (&TDim, (usize, f32))| {
+                len.as_i64().map(|_| outputs.into()).or_else(|| scaled(len, scale))
             };
-            lens.iter().zip(op.lengths(&fixed, target)?).map(length).collect()
+            lens.iter().zip(op.lengths(&fixed, scales)?).map(length).collect()
         }
-        _ if target.datum_type().is_tdim() || lens.iter().any(|len| len.as_i64().is_none()) => fresh(),
-        _ => op.lengths(&fixed, target)?.into_iter().map(|(len, _)| len.into()).collect(),
-    })
+        (Target::Scales, None) => {
+            lens.iter().zip(known).map(|(len, scale)| scaled(len, scale?.as_i64()? as f32)).collect()
+        }
+        (_, Some(sizes)) if !sizes.datum_type().is_tdim() && lens.iter().all(|len| len.as_i64().is_some()) => {
+            op.lengths(&fixed, sizes)?.into_iter().map(|(len, _)| Some(len.into())).collect()
+        }
+        _ => vec![None; lens.len()],
+    };
+    Ok(lengths.into_iter().map(|len| len.unwrap_or_else(|| w.fresh())).collect())
 }
 
 /// How often each pixel is repeated along each axis, if that is all that the op does.

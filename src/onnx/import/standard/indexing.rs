@@ -73,13 +73,13 @@ pub fn top_k(w: &mut Wiring) -> Outputs {
         w.inputs.push(None);
         w.inputs[1] = Some(dim(w, count(w.node, "k", -1, 0)?)?);
     }
-    let (x, largest, picked) = (numbers(w, 0)?, w.node.int("largest", 1) != 0, lengths_or_fresh(w, 1, 1)?.remove(0));
+    let (x, largest, picked) = (numbers(w, 0)?, w.node.int("largest", 1) != 0, lengths(w, 1, 1)?.remove(0));
     let mut result = shape(w, x);
     let axis = axis(w.node.int("axis", -1), result.len())?;
     let outputs = match (picked.as_i64(), result[axis].as_i64()) {
         (Some(count), Some(len)) if (1..=len).contains(&count) && w.fact(x).konst.is_none() => {
-            let (name, count) = (w.name.clone(), dim(w, count)?);
-            w.model.wire_node(name, Topk { axis, largest, fallback_k: picked }, &[x, count])?
+            let count = dim(w, count)?;
+            all_outputs(w, Topk { axis, largest, fallback_k: picked }, &[x, count])?
         }
         _ => {
             result[axis] = picked;

@@ -16,7 +16,8 @@ mod signal;
 pub mod window;
 
 use super::entry::{Entry, MANY, op};
-use build::{by_tract, by_tract_in_f32};
+use crate::ops::standard::Function;
+use build::{by_tract, by_tract_in_f32, in_place};
 
 const ML: &str = "ai.onnx.ml";
 
@@ -67,6 +68,8 @@ pub const OPS: &[Entry] = &[
     tract("HardSwish"), tract("IsNaN"), tract("Log"), tract("Neg"), tract("Reciprocal"), tract("Relu"), tract("Round"),
     tract("Sigmoid"), tract("Sign"), tract("Sin"), tract("Sinh"), tract("Softsign"), tract("Sqrt"), tract("Tan"),
     tract("Tanh"),
+    op("Expm1", |w| in_place(w, Function::Expm1)).since(29),
+    op("Log1p", |w| in_place(w, Function::Log1p)).since(29),
     op("Mish", by_tract_in_f32),
     op("Softplus", by_tract_in_f32),
     op("Celu", by_tract_in_f32).attributes(ALPHA),
@@ -109,8 +112,8 @@ pub const OPS: &[Entry] = &[
     op("SimplifiedLayerNormalization", norms::root_mean_square).inputs(2, 2).outputs(2).attributes(NORM),
     op("SimplifiedLayerNormalization", norms::root_mean_square).microsoft().inputs(2, 2).outputs(2).attributes(NORM),
     op("RMSNormalization", norms::root_mean_square).inputs(2, 2).attributes(NORM),
-    op("BatchNormalization", norms::batch).inputs(5, 5)
-        .attributes(&["epsilon", "is_test", "momentum", "spatial", "training_mode=0"]),
+    op("BatchNormalization", norms::batch).inputs(5, 5).outputs(3)
+        .attributes(&["epsilon", "is_test", "momentum", "spatial", "training_mode"]),
     op("InstanceNormalization", by_tract_in_f32).inputs(3, 3).attributes(&["epsilon"]),
     tract("GroupNormalization").inputs(3, 3).attributes(&["epsilon", "num_groups", "stash_type"]),
     op("LpNormalization", by_tract_in_f32).attributes(&["axis", "p=1|2"]),
@@ -240,7 +243,7 @@ pub const OPS: &[Entry] = &[
         "classlabels_ints", "classlabels_strings", "coefficients", "intercepts", "multi_class", POST_TRANSFORM,
     ]),
     tract("LinearRegressor").domain(ML).until(5).attributes(&["coefficients", "intercepts", POST_TRANSFORM, "targets"]),
-    tract("TreeEnsembleClassifier").domain(ML).until(4).outputs(2).attributes(&[
+    op("TreeEnsembleClassifier", features::classify_by_trees).domain(ML).until(4).outputs(2).attributes(&[
         "base_values", "class_ids", "class_nodeids", "class_treeids", "class_weights", "classlabels_int64s",
         "classlabels_strings", "nodes_falsenodeids", "nodes_featureids", "nodes_hitrates",
         "nodes_missing_value_tracks_true", "nodes_modes", "nodes_nodeids", "nodes_treeids", "nodes_truenodeids",

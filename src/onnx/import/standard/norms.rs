@@ -67,9 +67,24 @@ pub fn root_mean_square(w: &mut Wiring) -> Outputs {
     wanted(w, outputs)
 }
 
+/// In training mode it takes the statistics of its input, which exports use to standardize weights.
 pub fn batch(w: &mut Wiring) -> Outputs {
     let x = w.input(0)?;
-    let [scale, bias, mean, variance] = [widened(w, 1)?, widened(w, 2)?, widened(w, 3)?, widened(w, 4)?];
+    let [scale, bias, mut mean, mut variance] = [widened(w, 1)?, widened(w, 2)?, widened(w, 3)?, widened(w, 4)?];
+    let mut running = vec![];
+    if flag(w.node, "training_mode") || w.wants(1) || w.wants(2) {
+        let (wide, momentum) = (widened(w, 0)?, w.node.float("momentum", 0.9));
+        let axes: Vec<usize> = (0..w.fact(x).rank()).filter(|&axis| axis != 1).collect();
+        let [own_mean, centred] = centre(w, wide, &axes)?;
+        let own_variance = mean_square(w, centred, &axes)?;
+        for (index, given, own) in [(3, &mut mean, own_mean), (4, &mut variance, own_variance)] {
+            let own = flatten(w, own)?;
+            let terms =
+                [with(w, "Mul", std::mem::replace(given, own), momentum)?, with(w, "Mul", own, 1.0 - momentum)?];
+            let updated = apply(w, "Add", &terms)?;
+            running.push(w.cast(updated, kind(w, w.input(index)?))?);
+        }
+    }
     let inverse = inverse_root(w, variance)?;
     let slope = apply(w, "Mul", &[scale, inverse])?;
     let shift = apply(w, "Mul", &[mean, slope])?;
@@ -83,7 +98,7 @@ pub fn batch(w: &mut Wiring) -> Outputs {
         }
         y = apply(w, op, &[operand, y])?;
     }
-    Ok(tvec!(y))
+    wanted(w, [y].into_iter().chain(running))
 }
 
 pub fn mean_variance(w: &mut Wiring) -> Outputs {

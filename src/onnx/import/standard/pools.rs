@@ -14,6 +14,15 @@ fn pool_windows(w: &Wiring) -> TractResult<Vec<Window>> {
     windows(w.node, &list(w.node, "kernel_shape", rank, 1)?.context("it has no kernel_shape")?)
 }
 
+/// The same, once each window is seen to fit its axis, where that has a fixed length.
+fn sliding(w: &Wiring) -> TractResult<Vec<Window>> {
+    let (windows, shape) = (pool_windows(w)?, shape(w, w.input(0)?));
+    for window in &windows {
+        shape[window.axis].to_usize().ok().map(|len| window.over(len)).transpose()?;
+    }
+    Ok(windows)
+}
+
 fn pooled_shape(w: &Wiring, x: OutletId, windows: &[Window]) -> TVec<TDim> {
     let mut shape = shape(w, x);
     windows.iter().for_each(|window| shape[window.axis] = window.outputs(&shape[window.axis]));
@@ -26,7 +35,7 @@ fn sums(w: &mut Wiring, x: OutletId, windows: Vec<Window>, divisor: Divisor) -> 
 }
 
 pub fn average(w: &mut Wiring) -> Outputs {
-    let (x, windows) = (w.input(0)?, pool_windows(w)?);
+    let (x, windows) = (w.input(0)?, sliding(w)?);
     if kind(w, x) == DatumType::F64 {
         return by_tract(w);
     }
@@ -35,7 +44,7 @@ pub fn average(w: &mut Wiring) -> Outputs {
 }
 
 pub fn max(w: &mut Wiring) -> Outputs {
-    let (x, windows) = (w.input(0)?, pool_windows(w)?);
+    let (x, windows) = (w.input(0)?, sliding(w)?);
     if let Some(channels) = w.fact(x).shape[1].as_i64().filter(|_| !w.wants(1)) {
         let pool_spec =
             PoolSpec { input_channels: channels as usize, output_channels: channels as usize, ..spec(&windows) };
@@ -60,7 +69,7 @@ fn norm(w: &mut Wiring, sum: impl FnOnce(&mut Wiring, OutletId) -> TractResult<O
 }
 
 pub fn lp(w: &mut Wiring) -> Outputs {
-    let windows = pool_windows(w)?;
+    let windows = sliding(w)?;
     norm(w, |w, x| sums(w, x, windows, Divisor::One))
 }
 
@@ -121,6 +130,6 @@ pub fn col2im(w: &mut Wiring) -> Outputs {
     let [batch, rows, _] = fixed_rank(w, inputs[0])?;
     let taps =
         sizes.iter().try_fold(1u32, |taps, &size| taps.checked_mul(size as u32)).context("its block is too large")?;
-    let shape = [batch, rows / taps].into_iter().chain(lengths_or_fresh(w, 1, sizes.len())?).collect();
+    let shape = [batch, rows / taps].into_iter().chain(lengths(w, 1, sizes.len())?).collect();
     function_of_shape(w, Function::Col2Im { windows }, &inputs, shape)
 }

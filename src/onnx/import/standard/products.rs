@@ -2,6 +2,7 @@
 
 use super::build::*;
 use super::window::{spec, transposed, windows};
+use crate::onnx::import::broadcasting::list;
 use crate::onnx::import::wiring::Wiring;
 use crate::onnx::proto::Attribute;
 use crate::ops::standard::Function;
@@ -9,17 +10,52 @@ use tract_core::internal::*;
 use tract_core::ops::cnn::{Conv, Deconv, KernelFormat, PoolSpec};
 use tract_core::ops::einsum::EinSum;
 
+/// Holds the operands of a product that tract has wired to ONNX's broadcasting. tract takes two symbolic lengths of
+/// one axis to be the same, though either may turn out to be 1.
+pub fn checked(w: &mut Wiring, y: OutletId) -> TractResult<OutletId> {
+    let node = w.model.node(y.node);
+    let Some(op) = node.op_as::<EinSum>().filter(|_| w.fact(y).konst.is_none()).cloned() else { return Ok(y) };
+    let (mut inputs, mut repeats) = (node.inputs.clone(), false);
+    let mut shapes: Vec<_> = inputs.iter().map(|&x| shape(w, x)).collect();
+    for axis in op.axes.iter_all_axes() {
+        let places: Vec<_> =
+            (0..).zip(&axis.inputs).flat_map(|(input, all)| all.iter().map(move |&at| (input, at))).collect();
+        let (mut common, mut open) = (TDim::Val(1), false);
+        for &(input, at) in &places {
+            let both = w.broadcast_lengths(&common, &shapes[input][at]);
+            let (length, in_run) = both.with_context(|| format!("cannot multiply shapes {}", list(&shapes)))?;
+            (common, open) = (length, open || in_run);
+        }
+        for (input, at) in places {
+            let own = &mut shapes[input][at];
+            if !own.is_one() && (open || !w.sizes.assume_equal(own, &common)) {
+                *own = if open { common.clone() } else { TDim::Val(1) };
+            }
+        }
+        repeats |= open;
+    }
+    for (x, shape) in inputs.iter_mut().zip(&shapes) {
+        *x = w.fit_or_repeat(*x, shape, repeats)?;
+    }
+    let y = if inputs == w.model.node(y.node).inputs { y } else { w.op(op.clone(), &inputs)? };
+    if op.quantized || kind(w, y).is_float() || kind(w, y) == DatumType::I32 {
+        return Ok(y);
+    }
+    Ok(function_of_shape(w, Function::Einsum(op.axes.to_string()), &inputs, shape(w, y))?[0])
+}
+
 fn contract(w: &mut Wiring, axes: &str) -> TractResult<OutletId> {
     let inputs = [numbers(w, 0)?, numbers(w, 1)?];
-    w.op(EinSum::with_default_compute(axes.parse()?, kind(w, inputs[0])), &inputs)
+    let y = w.op(EinSum::with_default_compute(axes.parse()?, kind(w, inputs[0])), &inputs)?;
+    checked(w, y)
 }
 
 pub fn matmul(w: &mut Wiring) -> Outputs {
-    match [w.input(0)?, w.input(1)?].map(|x| w.fact(x).rank()) {
-        [1, 1] => Ok(tvec!(contract(w, "k,k->")?)),
-        [0, _] | [_, 0] => bail!("it cannot multiply a scalar"),
-        _ => by_tract(w),
-    }
+    let shapes = [shape(w, w.input(0)?), shape(w, w.input(1)?)];
+    let depths = shapes[0].last().zip(shapes[1].get(shapes[1].len().saturating_sub(2)));
+    let possible = depths.is_some_and(|(left, right)| w.sizes.proves_equal(left, right) != Some(false));
+    ensure!(possible, "cannot multiply shapes {}", list(&shapes));
+    if shapes.iter().all(|shape| shape.len() == 1) { Ok(tvec!(contract(w, "k,k->")?)) } else { einsum(w) }
 }
 
 /// The left side may have any rank.
@@ -40,7 +76,8 @@ pub fn gemm(w: &mut Wiring) -> Outputs {
 }
 
 pub fn einsum(w: &mut Wiring) -> Outputs {
-    by_tract(w)
+    let y = by_tract(w)?[0];
+    Ok(tvec!(checked(w, y)?))
 }
 
 /// The input, the weights and the bias of a convolution, with the weights' shape and the number of groups.
@@ -52,8 +89,16 @@ fn conv_operands(w: &mut Wiring) -> TractResult<([OutletId; 3], Vec<usize>, usiz
     Ok(([x, weights, w.optional(2).map_or_else(|| scalar(w, kind(w, x), 0.0), Ok)?], sizes, groups))
 }
 
+/// Exports may leave a number of channels free that the weights fix.
+pub fn with_channels(w: &mut Wiring, x: OutletId, channels: impl Into<TDim>) -> TractResult<OutletId> {
+    let mut wanted = shape(w, x);
+    *wanted.get_mut(1).context("its input has no channels")? = channels.into();
+    w.fit(x, &wanted)
+}
+
 pub fn conv(w: &mut Wiring) -> Outputs {
-    let (inputs, sizes, group) = conv_operands(w)?;
+    let (mut inputs, sizes, group) = conv_operands(w)?;
+    inputs[0] = with_channels(w, inputs[0], sizes[1] * group)?;
     let spec = spec(&windows(w.node, &sizes[2..])?);
     let spec = PoolSpec { input_channels: sizes[1] * group, output_channels: sizes[0], ..spec };
     Ok(tvec!(w.op(Conv::with_default_compute(spec, KernelFormat::OIHW, group, kind(w, inputs[0])), &inputs)?))
@@ -61,6 +106,7 @@ pub fn conv(w: &mut Wiring) -> Outputs {
 
 pub fn conv_transpose(w: &mut Wiring) -> Outputs {
     let ([x, weights, bias], sizes, groups) = conv_operands(w)?;
+    let x = with_channels(w, x, sizes[0])?;
     let (spec, extra) = transposed(w.node, &sizes[2..], &shape(w, x)[2..])?;
     let spec = PoolSpec { input_channels: sizes[0], output_channels: sizes[1] * groups, ..spec };
     let with_taps = |front: &[usize]| front.iter().chain(&sizes[2..]).map(TDim::from).collect::<Vec<_>>();

@@ -1,6 +1,7 @@
 //! Ops on integers that stand for floats.
 
 use super::build::*;
+use super::products::{einsum, with_channels};
 use crate::onnx::import::wiring::{Wiring, axis, unsupported};
 use crate::onnx::proto::{Attribute, Node};
 use crate::ops::standard::Function;
@@ -67,7 +68,11 @@ pub fn integer_product(w: &mut Wiring) -> Outputs {
         }
         w.inputs[index] = Some(if kind(w, x).is_float() { w.cast(x, DatumType::F32)? } else { x });
     }
-    by_tract(w)
+    if let Some(channels) = w.fact(w.input(weights)?).shape.get(1).filter(|_| w.node.op_type.contains("Conv")) {
+        let channels = channels.clone() * count(w.node, "group", 1, 1)?;
+        w.inputs[0] = Some(with_channels(w, w.input(0)?, channels)?);
+    }
+    einsum(w)
 }
 
 /// The inputs at these positions as values, scale and zero point, of which the last may be left out.

@@ -9,7 +9,7 @@ use tract_core::ops::nn::Reducer;
 
 fn draws(w: &mut Wiring, normal: bool, shape: &[TDim]) -> TractResult<OutletId> {
     let seed = w.node.attribute("seed").map(|_| w.node.float("seed", 0.0).to_bits());
-    let stream = seed.unwrap_or_else(|| crc32fast::hash(w.name.as_bytes()));
+    let stream = seed.unwrap_or_else(|| crc32fast::hash(w.node.output.concat().as_bytes()));
     let (op, lens) = (Function::Random(Random::new(normal, stream.into(), seed.is_some())), dims(w, shape)?);
     let lens = w.cast(lens, DatumType::I64)?;
     Ok(function(w, op, &[lens], vec![(DatumType::F32, shape.into())])?[0])

@@ -30,8 +30,8 @@ pub fn window(w: &mut Wiring) -> Outputs {
 }
 
 pub fn mel_weight_matrix(w: &mut Wiring) -> Outputs {
-    let rows = lengths(w, 1)?.and_then(|len| len.first().cloned()).map_or_else(|| w.fresh(), |len| len / 2 + 1);
-    let fact = (type_or(w.node, "output_datatype", DatumType::F32)?, tvec!(rows, lengths_or_fresh(w, 0, 1)?.remove(0)));
+    let rows = w.dims(1).and_then(|len| len.first().cloned()).map_or_else(|| w.fresh(), |len| len / 2 + 1);
+    let fact = (type_or(w.node, "output_datatype", DatumType::F32)?, tvec!(rows, lengths(w, 0, 1)?.remove(0)));
     let inputs = all_numbers(w)?;
     function(w, Function::MelWeightMatrix, &inputs, vec![fact])
 }
@@ -56,7 +56,8 @@ fn complex(w: &mut Wiring, x: OutletId) -> TractResult<OutletId> {
 /// The one value of an optional input that gives a length.
 fn length(w: &Wiring, index: usize) -> TractResult<Option<TDim>> {
     rule_if!(w.optional(index).is_some());
-    let lengths = lengths(w, index)?.with_context(|| format!("its input {index} must be known before the run"))?;
+    let known = || TractResult::Ok(w.known_ints(index)?.into_iter().flatten().map(TDim::from).collect());
+    let lengths = w.dims(index).map_or_else(known, Ok)?;
     let [len] = &*lengths else { bail!("its input {index} must have one value") };
     ensure!(len.as_i64().is_none_or(|len| len > 0), "its input {index} is {len}, and must be positive");
     Ok(Some(len.clone()))
