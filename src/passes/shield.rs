@@ -1,9 +1,12 @@
-//! Keeping tract's declutter away from products with a symbolic factor, on which it fails.
+//! Keeping tract's declutter away from the ops that it fails on, or would make inexact.
 
+use super::pattern::is_unary;
 use super::wire::wire;
+use crate::ops::Late;
 use tract_core::internal::*;
 use tract_core::ops::binary::TypedBinOp;
-use tract_core::ops::math::Mul;
+use tract_core::ops::cast::Cast;
+use tract_core::ops::math::{Ceil, Div, Floor, Mul};
 
 /// tract casts every constant factor of a `Mul` to a number, even one such as the sequence length.
 pub fn shield_symbolic_factors(model: &mut TypedModel) -> TractResult<()> {
@@ -22,6 +25,29 @@ pub fn shield_symbolic_factors(model: &mut TypedModel) -> TractResult<()> {
         }
     }
     Ok(())
+}
+
+/// tract divides by multiplying with the reciprocal, so that 21 / 7 exceeds 3. That must not be rounded to a whole number.
+pub fn shield_rounded_quotients(model: &mut TypedModel) {
+    for id in 0..model.nodes().len() {
+        let node = model.node(id);
+        let divides = node.op_as::<TypedBinOp>().is_some_and(|op| op.0.is::<Div>());
+        if divides && node.outputs[0].fact.datum_type.is_float() && is_rounded(model, node, 3) {
+            model.node_mut(id).op = Box::new(Late(node.op.clone()));
+        }
+    }
+}
+
+/// Whether its result is made a whole number, after at most this many other steps.
+fn is_rounded(model: &TypedModel, node: &TypedNode, steps: usize) -> bool {
+    node.outputs[0].successors.iter().map(|inlet| model.node(inlet.node)).any(|reader| {
+        let passes = reader.op_is::<TypedBinOp>() || reader.op_is::<AxisOp>() || reader.op_is::<Cast>();
+        let rounds = reader.op_as::<Cast>().is_some_and(|cast| cast.to.is_integer() && cast.to.size_of() >= 4);
+        rounds
+            || is_unary::<Floor>(reader)
+            || is_unary::<Ceil>(reader)
+            || (passes && steps > 0 && is_rounded(model, reader, steps - 1))
+    })
 }
 
 /// Passes its input on, and tells the optimizer nothing about its value.
