@@ -51,6 +51,18 @@ impl Stored {
         bail!("{subject} not an NNEF model, and reading ONNX takes tract-quant's `onnx` feature")
     }
 
+    /// Its graphs then draw the same random numbers each time, so that two models can be compared.
+    pub fn with_fixed_seeds(self) -> Stored {
+        match self {
+            #[cfg(feature = "onnx")]
+            Stored::Onnx(mut document) => {
+                document.file.fixed_seeds = true;
+                Stored::Onnx(document)
+            }
+            nnef @ Stored::Nnef(..) => nnef,
+        }
+    }
+
     /// The portable graph, and the sites that its ops hold.
     pub fn import(&self) -> TractResult<TypedModel> {
         match self {

@@ -140,6 +140,7 @@ impl Archive {
             let id = model.inputs[position].node;
             model.node_mut(id).name = input.name.clone();
         }
+        super::conditions::restore(&manifest.conditions, &mut model);
         set_output_names(&mut model, manifest.outputs.iter().map(|output| output.name.clone()).collect());
         Ok(model)
     }

@@ -18,6 +18,9 @@ pub struct Manifest {
     pub metadata: Vec<(String, String)>,
     /// The graph calls each by [`label`].
     pub weights: Vec<Entry>,
+    /// What the graph needs of the sizes of its inputs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<super::conditions::Stored>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! NNEF, tract's own deployment format, as one tar file. `docs/format.md` describes it.
 
 mod archive;
+mod conditions;
 #[cfg(feature = "quantize")]
 mod dims;
 mod manifest;

@@ -9,7 +9,7 @@ use crate::graph::Signature;
 use crate::ops::overlap::OverlapAdd;
 use crate::ops::recurrent::Recurrent;
 use crate::ops::standard::Standard;
-use crate::ops::{If, Late, Linear, Loop};
+use crate::ops::{Late, Linear};
 use crate::passes::pattern::{next, other, vector};
 use crate::passes::{each_op, weights};
 use crate::site::Site;
@@ -34,6 +34,8 @@ pub struct Description<'a> {
 /// The same model gives the same bytes.
 pub fn write(mut model: TypedModel, description: Description, out: impl Write) -> TractResult<()> {
     let Description { sites, inputs, outputs, metadata } = description;
+    dims::check_ops(&mut model)?;
+    let conditions = super::conditions::store(&model)?;
     unfuse_biases(&mut model)?;
     model.declutter()?;
     let used = renumber(&mut model);
@@ -57,6 +59,7 @@ pub fn write(mut model: TypedModel, description: Description, out: impl Write) -
         outputs,
         metadata,
         weights,
+        conditions,
     };
 
     let mut archive = tar::Builder::new(out);
@@ -162,12 +165,6 @@ fn name_for_nnef(model: &mut TypedModel, outputs: &[Signature]) -> TractResult<(
     for id in 0..model.nodes().len() {
         let input = model.inputs.contains(&id.into());
         let node = model.node_mut(id);
-        ensure!(
-            !node.op_is::<If>() && !node.op_is::<Loop>(),
-            "NNEF has no {}, which node {:?} is",
-            node.op.name(),
-            node.name
-        );
         dims::check(node)?;
         if node.op_as::<EinSum>().is_some_and(|op| !op.quantized) && node.outputs[0].fact.datum_type == DatumType::F32 {
             node.op = Box::new(Late(node.op.clone()));

@@ -16,6 +16,8 @@ pub struct File {
     pub(super) model: Model,
     pub(super) graph: Graph,
     maps: Maps,
+    /// Whether its graphs draw the same random numbers each time that they are loaded.
+    pub fixed_seeds: bool,
 }
 
 struct Maps {
@@ -66,7 +68,7 @@ impl File {
             let constants: HashSet<&str> = graph.initializer.iter().map(|tensor| tensor.name.as_str()).collect();
             graph.input.retain(|input| !constants.contains(input.name.as_str()));
         }
-        Ok(File { model, graph, maps })
+        Ok(File { model, graph, maps, fixed_seeds: false })
     }
 
     /// The size of the model and its external data.

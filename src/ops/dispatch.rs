@@ -60,10 +60,7 @@ impl Dispatch {
         // Until every symbol has a value, tract compares each output with its fact, which another plan need not meet.
         let derived =
             outputs.iter().flat_map(|fact| fact.shape.iter()).flat_map(TDim::symbols).all(|s| named.contains(&s));
-        let dim = |dim: &TDim| match derived || dim.as_i64().is_some() {
-            true => dim.clone(),
-            false => symbols.new_with_prefix("output").into(),
-        };
+        let dim = |dim: &TDim| if derived { dim.clone() } else { symbols.new_with_prefix("output").into() };
         let facts = outputs.iter().map(|fact| fact.datum_type.fact(fact.shape.iter().map(dim).collect::<TVec<_>>()));
         let optimize = Arc::new(TypedModel::into_optimized);
         let op = Dispatch { general, retype, optimize, kept: Arc::default(), facts: facts.collect() };

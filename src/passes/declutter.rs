@@ -4,7 +4,7 @@
 //! done when the fused graph, which is far smaller, is optimized.
 
 use super::pattern::{fact, is_f32};
-use super::shield::{shield_rounded_quotients, shield_symbolic_factors};
+use super::shield::{shield_rounded_quotients, shield_symbolic_factors, undo_integer_squares};
 use tract_core::internal::*;
 use tract_core::ops::binary::TypedBinOp;
 use tract_core::ops::dummy::Dummy;
@@ -42,7 +42,7 @@ pub fn declutter(model: &mut TypedModel) -> TractResult<()> {
             break;
         }
     }
-    Ok(())
+    undo_integer_squares(model)
 }
 
 /// Each op's own declutter rules, from the node with this id on.

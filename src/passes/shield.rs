@@ -6,7 +6,7 @@ use crate::ops::Late;
 use tract_core::internal::*;
 use tract_core::ops::binary::TypedBinOp;
 use tract_core::ops::cast::Cast;
-use tract_core::ops::math::{Ceil, Div, Floor, Mul};
+use tract_core::ops::math::{Ceil, Div, Floor, Mul, Square, mul};
 
 /// tract casts every constant factor of a `Mul` to a number, even one such as the sequence length.
 pub fn shield_symbolic_factors(model: &mut TypedModel) -> TractResult<()> {
@@ -48,6 +48,18 @@ fn is_rounded(model: &TypedModel, node: &TypedNode, steps: usize) -> bool {
             || is_unary::<Ceil>(reader)
             || (passes && steps > 0 && is_rounded(model, reader, steps - 1))
     })
+}
+
+/// tract turns the product of a tensor with itself into a square, which it then cannot compute on integers.
+pub fn undo_integer_squares(model: &mut TypedModel) -> TractResult<()> {
+    for id in 0..model.nodes().len() {
+        let node = model.node(id);
+        if is_unary::<Square>(node) && node.outputs[0].fact.datum_type.is_integer() {
+            model.add_edge(node.inputs[0], InletId::new(id, 1))?;
+            model.node_mut(id).op = Box::new(Late(mul().into()));
+        }
+    }
+    Ok(())
 }
 
 /// Passes its input on, and tells the optimizer nothing about its value.

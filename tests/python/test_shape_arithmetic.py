@@ -107,6 +107,12 @@ class Drawing:
                 self.nodes.append(make_node("Split", [x, widths], [f"v{len(self.nodes)}{h}" for h in "ab"], axis=axis))
                 return choice(self.nodes[-1].output)
 
+    def joins_fit(self, x, outputs):
+        """ONNX Runtime also joins empty tensors whose other lengths differ, which the specification forbids."""
+        shapes = {name: value.shape for name, value in outputs.items()} | {"x": x.shape}
+        joins = [node for node in self.nodes if node.op_type == "Concat" and node.output[0] in self.tensors]
+        return all(len({shapes[name][1 - node.attribute[0].i] for name in node.input}) == 1 for node in joins)
+
     def save(self, path, shape):
         outputs = [onnx.ValueInfoProto(name=name) for name in self.numbers[2:] + self.tensors[1:]]
         graph = make_graph(self.nodes, "g", [make_tensor_value_info("x", FLOAT, shape)], outputs, self.constants)
@@ -122,10 +128,12 @@ def test_every_plan_agrees_with_onnx_runtime(judge, seed):
     for size in SIZES:
         x = np.random.default_rng(size).integers(-4, 5, size).astype(np.float32)
         try:
-            expected[size] = x, judge.theirs(symbolic, {"x": x}, exact=True)
+            right = judge.theirs(symbolic, {"x": x}, exact=True)
         except (ort.capi.onnxruntime_pybind11_state.Fail, ort.capi.onnxruntime_pybind11_state.InvalidArgument):
             continue
-        np.savez(folder / "inputs" / f"{size}.npz", x=x)
+        if drawing.joins_fit(x, right):
+            expected[size] = x, right
+            np.savez(folder / "inputs" / f"{size}.npz", x=x)
     if not expected:
         pytest.skip("the graph is valid at none of the sizes")
     judge.command("run", symbolic, "--input", folder / "inputs", "--output", folder / "outputs", "--threads", 1)

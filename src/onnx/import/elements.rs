@@ -44,7 +44,10 @@ impl Wiring<'_> {
     /// Replays the ops that only moved the elements of `x`. It is an outlet of the outer graph if `outside` is set.
     fn trace(&self, outside: bool, x: OutletId, steps: &mut usize) -> TractResult<Tensor> {
         if !outside && let Some(&outlet) = self.outer.1.get(&x) {
-            return self.trace(true, outlet, steps);
+            let traced = self.trace(true, outlet, steps)?;
+            let dims = traced.try_as_plain_ram()?.as_slice::<TDim>()?;
+            self.sizes.told.borrow_mut().extend(dims.iter().flat_map(TDim::symbols));
+            return Ok(traced);
         }
         let model = if outside { self.outer.0 } else { &self.model };
         let (node, fact) = (model.node(x.node), model.outlet_fact(x)?);

@@ -10,8 +10,9 @@ use tract_core::internal::*;
 /// Leaves each op in the wiring that finds lengths with none but its own. `outputs` follow any node that is replaced.
 pub fn separate(wiring: &mut Wiring, outputs: &mut [OutletId]) -> TractResult<()> {
     let finds = |node: &TypedNode| !node.inputs.is_empty() && node.op.mints_runtime_symbols();
+    let mut earlier: Vec<Symbol> =
+        wiring.sizes.told.take().into_iter().filter(|s| !wiring.sizes.is_given(&s.into())).collect();
     let Some(last) = wiring.model.nodes().iter().rposition(finds) else { return Ok(()) };
-    let mut earlier = vec![];
     for id in 0..=last {
         let node = wiring.model.node(id).clone();
         let found: Vec<Symbol> = symbols_of(&node).into_iter().filter(|s| !wiring.sizes.is_given(&s.into())).collect();

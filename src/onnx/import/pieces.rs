@@ -10,6 +10,9 @@ use tract_core::internal::*;
 use tract_core::ops::Downsample;
 use tract_core::ops::array::{Gather, Pad, PadMode, Slice, TypedConcat};
 
+/// Exporters write the open end of a slice as some number of at least this size.
+const OPEN_END: u64 = 999_999;
+
 const MODES: &str = "mode=constant|reflect|edge|wrap";
 
 pub const OPS: &[Entry] = &[
@@ -85,9 +88,12 @@ fn span(sizes: &Sizes, len: &TDim, [start, end]: [&TDim; 2], step: i64) -> Optio
     // Going backwards, the range ends after `start` and begins after `end`.
     let shift = TDim::Val((step < 0).into());
     let clamped = |bound: &TDim| {
-        if is_large(bound) {
-            return Some(if bound.as_i64()? < 0 { zero.clone() } else { len.clone() });
+        if let Some(number) = bound.as_i64().filter(|number| number.unsigned_abs() >= OPEN_END)
+            && (is_large(bound) || sizes.assume_at_least(&(number.abs() - 1).into(), len))
+        {
+            return Some(if number < 0 { zero.clone() } else { len.clone() });
         }
+        (!is_large(bound)).then_some(())?;
         let from_start = sizes.decide_at_least(bound, &zero)?;
         let place = sizes.sum(&if from_start { bound.clone() } else { sizes.sum(bound, len)? }, &shift)?;
         let (limit, [small, large]) = if from_start { (len, [&place, len]) } else { (&zero, [&zero, &place]) };
@@ -154,8 +160,15 @@ fn concat(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
     };
     let rank = parts.iter().map(|&x| wiring.fact(x).rank()).max().unwrap_or(0);
     let axis = axis(wiring.node.int("axis", 1), rank)?;
-    // PyTorch joins an empty vector to a tensor of any rank.
-    parts.retain(|x| wiring.fact(*x).rank() == rank || wiring.fact(*x).shape.volume() != TDim::Val(0));
+    // A part that adds nothing may have any other lengths, or be an empty vector, as PyTorch and ONNX Runtime allow.
+    let adds = |&x: &OutletId| match &*wiring.fact(x).shape {
+        [len] => *len != TDim::Val(0),
+        shape => shape.get(axis) != Some(&TDim::Val(0)),
+    };
+    let Some(first) = parts.iter().position(adds) else {
+        return Ok(parts.into_iter().filter(|&x| wiring.fact(x).rank() == rank).take(1).collect());
+    };
+    parts = parts[first..].iter().copied().filter(adds).collect();
     let shapes: Vec<_> = parts.iter().map(|&x| wiring.fact(x).shape.to_tvec()).collect();
     let mismatch = || format!("cannot join shapes {} along axis {axis}", list(&shapes));
     ensure!(shapes.iter().all(|shape| shape.len() == rank), mismatch());
@@ -163,9 +176,9 @@ fn concat(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
     let mut common: TVec<TDim> = (0..rank).map(|at| fixed(at).unwrap_or(&shapes[0][at]).clone()).collect();
     for (part, shape) in parts.iter_mut().zip(&shapes) {
         common[axis] = shape[axis].clone();
-        *part = wiring.fit(*part, &common).ok().with_context(mismatch)?;
+        *part = wiring.fit_or_repeat(*part, &common, false).ok().with_context(mismatch)?;
     }
-    Ok(tvec!(wiring.op(TypedConcat { axis }, &parts)?))
+    Ok(tvec!(if let [only] = parts[..] { only } else { wiring.op(TypedConcat { axis }, &parts)? }))
 }
 
 fn gather(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {

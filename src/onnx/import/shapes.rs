@@ -47,7 +47,6 @@ fn reshape(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
         TDim::Val(0) if !allow_zero => from.get(at).cloned(),
         TDim::Val(-1) => None,
         dim if dim.as_i64().is_some() || from.get(at) == Some(dim) => Some(dim.clone()),
-        // If a length that the run finds is 0, the result is empty either way.
         dim => sizes.assume_at_least(dim, &i64::from(!allow_zero && sizes.is_given(dim)).into()).then(|| dim.clone()),
     };
     let mut to: Vec<Option<TDim>> = asked.iter().enumerate().map(length).collect();
@@ -65,6 +64,12 @@ fn reshape(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
         let (whole, rest) = (whole.iter().product::<TDim>(), rest.into_iter().product::<TDim>());
         let exact = whole.maybe_div(&rest).ok().filter(|(part, by)| *by == 1 && part.clone() * &rest == whole);
         to[open] = exact.map(|(part, _)| part).or_else(|| sizes.quotient(&whole, &rest));
+    }
+    // A length that the run finds may be 0, which here stands for the input's.
+    for (at, dim) in to.iter_mut().enumerate().filter(|(at, _)| !allow_zero && !open.contains(at)) {
+        dim.take_if(|dim| {
+            !sizes.is_given(dim) && from.get(at) != Some(dim) && !sizes.assume_at_least(dim, &TDim::Val(1))
+        });
     }
     if let Some(to) = to.iter().cloned().collect::<Option<TVec<TDim>>>() {
         if let Ok(ops) = to_axis_ops_with_onnx_rules(&from, &to, true) {

@@ -32,6 +32,8 @@ pub struct Sizes {
     assumed: RefCell<Assumed>,
     /// How many symbols have been made for lengths that a run finds.
     made: Cell<usize>,
+    /// Symbols that an op was told of through the values of other nodes, and so does not find itself.
+    pub told: RefCell<HashSet<Symbol>>,
     /// The node that is being imported.
     node: RefCell<String>,
 }

@@ -14,9 +14,10 @@ use crate::onnx::proto::{Graph, Model, ValueInfo};
 use crate::onnx::rewrite::rewrite;
 use crate::onnx::tensor::{Unsupported, datum_type};
 use crate::ops::conditions::pin;
+use crate::ops::standard::fix_seed;
 use crate::ops::{Dispatch, Linear, Typing};
 use crate::panic::{Panic, guard};
-use crate::passes::{Growing, Value, graphs};
+use crate::passes::{Growing, Value, each_op, graphs};
 use crate::site::Site;
 use tract_core::internal::*;
 
@@ -27,6 +28,7 @@ pub struct Template {
     model: Model,
     sites: Vec<Site>,
     inputs: Vec<ValueInfo>,
+    fixed_seeds: bool,
 }
 
 /// What one attempt to type the graph starts from.
@@ -51,6 +53,7 @@ impl Template {
             graph: rewrite(document, &mut sites::Placeholders),
             model: Model { opset_import: document.file.model.opset_import.clone(), ..Model::default() },
             sites: document.sites.clone(),
+            fixed_seeds: document.file.fixed_seeds,
             inputs: document.file.inputs_declared().into_iter().cloned().collect(),
         }
     }
@@ -184,6 +187,9 @@ impl Template {
             model = self.walk(start)?.0;
         }
         start.pinned.iter().for_each(|(at, value)| pin(&mut model, *at, value.clone()));
+        if self.fixed_seeds {
+            each_op(&mut model, &mut fix_seed);
+        }
         self.describe(&mut model, &start.facts);
         Ok(model)
     }
