@@ -276,3 +276,42 @@ fn exp_m1<S: Simd>(s: S, x: S::F) -> S::F {
     }
     s.mul_add(power, series, power - s.splat(1.0))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Apply<'a>(Function, &'a mut [f32]);
+
+    impl Job for Apply<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn run<S: Simd>(self, s: S) {
+            self.0.apply(s, self.1);
+        }
+    }
+
+    #[test]
+    fn functions_keep_their_relative_precision_on_every_kernel() {
+        let sizes = (-200..40).map(|power| 1.1f32.powi(power));
+        let inputs: Vec<f32> = sizes.flat_map(|size| [size, -size]).chain([0.0, f32::NAN, 1e30]).collect();
+        type Reference = fn(f64) -> f64;
+        let cases: [(Function, Reference); 4] = [
+            (Function::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
+            (Function::Tanh(2.0, 0.5), |x| 2.0 * (0.5 * x).tanh()),
+            (Function::Elu(0.5), |x| if x > 0.0 { x } else { 0.5 * x.exp_m1() }),
+            (Function::Softsign, |x| x / (1.0 + x.abs())),
+        ];
+        for (kernel, (function, reference)) in Kernel::available().into_iter().flat_map(|k| cases.map(|case| (k, case)))
+        {
+            let mut outputs = inputs.clone();
+            kernel.run(Apply(function, &mut outputs));
+            for (&x, &y) in inputs.iter().zip(&outputs) {
+                let expected = reference(x.into());
+                let close = (f64::from(y) - expected).abs() <= 5e-6 * expected.abs();
+                assert!(close || (x.is_nan() && y.is_nan()), "{function:?} of {x} on {kernel} is {y}, not {expected}");
+            }
+        }
+    }
+}

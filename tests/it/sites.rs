@@ -76,6 +76,19 @@ proptest! {
     }
 
     #[test]
+    fn transposed_conv(seed: u64, rank in 1..3usize, channels in 1..20usize, biased: bool) {
+        let mut g = Graph::new(seed);
+        let mut list = |len: usize, range: std::ops::Range<i64>| (0..len).map(|_| g.rng.i64(range.clone())).collect::<Vec<_>>();
+        let window = list(rank, 1..5);
+        let attributes = vec![ints("strides", &list(rank, 1..4)), ints("dilations", &list(rank, 1..3)), ints("pads", &list(2 * rank, 0..2))];
+        let x = g.input(&[&[2, 24], &[6, 7][..rank]].concat(), &["batch"]);
+        let shape: Vec<usize> = [24, channels].into_iter().chain(window.iter().map(|&taps| taps as usize)).collect();
+        let (weight, bias) = (g.weight(&shape), g.weight(&[channels]));
+        let y = g.node("ConvTranspose", &[&*x, &weight, &bias][..2 + usize::from(biased)], attributes);
+        check(g.output(&y), 1);
+    }
+
+    #[test]
     fn gather_on_either_axis(seed: u64, axis in -2..2i64, width in 9..70usize) {
         let mut g = Graph::new(seed);
         let (table, indices) = (g.weight(&[width, 20]), g.feed(tensor2(&[[0i64, -1, 8], [3, -9, 3]]), &["batch"]));
@@ -95,6 +108,17 @@ fn a_weight_is_found_behind_ops_that_rearrange_it() {
     let weight = g.op("Identity", &[&turned]);
     let y = g.op("MatMul", &[&x, &weight]);
     check(g.output(&y), 1);
+}
+
+#[test]
+fn a_recurrent_layer_keeps_its_sites_through_a_tract_graph() {
+    let (folder, mut g) = (crate::Folder::new(), Graph::new(1));
+    let (x, weights) = (g.input(&[5, 2, 40], &["steps"]), [g.weight(&[1, 96, 40]), g.weight(&[1, 96, 24])]);
+    let y = g.node("LSTM", &[&x, &weights[0], &weights[1]], vec![int("hidden_size", 24)]);
+    let mut model = tract_quant::import(folder.write("m.onnx", g.output(&y).bytes())).unwrap();
+    let report = tract_quant::quantize_model(&mut model, &plain(Format::Q8_0), &tract_quant::Silent).unwrap();
+    assert_eq!(report.tensors.iter().filter(|tensor| tensor.weight.format == "q8_0").count(), 2);
+    assert!((1e-4..0.03).contains(&error(&g.expected(), &g.run(&Settings::default().prepare(model).unwrap()))));
 }
 
 #[test]

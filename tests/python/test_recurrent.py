@@ -52,7 +52,7 @@ def drawn(seed):
         name: int(rng.integers(2)) for name in {"GRU": ["linear_before_reset"], "LSTM": ["input_forget"]}.get(op, [])
     }
     optional = " ".join(name for name in INPUTS[3:] if rng.random() < 0.6)
-    return layer(op, optional, size=int(rng.choice([5, 21, 64])), **attributes)
+    return layer(op, optional, size=int(rng.choice([12, 21, 64])), **attributes)
 
 
 @pytest.mark.parametrize("seed", range(36))

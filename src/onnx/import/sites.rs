@@ -66,18 +66,26 @@ impl Core for Placeholders {
     }
 }
 
+/// The node that a placeholder was made from, as far as the table of ops needs to see it.
+pub fn original(node: &Node) -> Option<Node> {
+    let op_type = if node.op_type == CONV { "Conv" } else { node.op_type.strip_prefix(WHOLE)? };
+    // Ours are the first two attributes.
+    let mut original = Node { op_type: op_type.into(), attribute: node.attribute.get(2..)?.into(), ..node.clone() };
+    let sites = node.ints("sites").unwrap_or(&[0]);
+    for (name, _) in original.input.iter_mut().skip(1).zip(sites).filter(|(_, site)| **site >= 0) {
+        *name = "site".into();
+    }
+    Some(original)
+}
+
 /// The node's outputs, if it is a placeholder.
 pub fn wire_placeholder(wiring: &mut Wiring, sites: &[Site]) -> TractResult<Option<TVec<OutletId>>> {
     let node = wiring.node;
     let weight_of = |site: i64| sites.get(site as usize).and_then(|site| site.weight.clone());
     if let Some(op_type) = node.op_type.strip_prefix(WHOLE) {
-        let (Some(&[first, second]), Some(own)) = (node.ints("sites"), node.attribute.get(2..)) else {
+        let (Some(&[first, second]), Some(original)) = (node.ints("sites"), original(node)) else {
             bail!("no such site")
         };
-        let mut original = Node { op_type: op_type.into(), attribute: own.into(), ..node.clone() };
-        for (name, _) in original.input.iter_mut().skip(1).zip([first, second]).filter(|(_, site)| *site >= 0) {
-            *name = "site".into();
-        }
         let entry = table::find(&original, wiring.opset);
         if let Some(objection) = entry.map_or(Some("in this opset".into()), |entry| entry.objections(&original).pop()) {
             return unsupported(format!("{op_type} {objection}"));
