@@ -2,6 +2,7 @@
 
 use crate::graph::{self, Past, guard};
 use crate::interface::{Extent, Interface};
+use crate::ops::transformer::Append;
 use crate::ops::{Attention, Cache, Linear, Norm, floats};
 use crate::passes::{self, wire};
 use crate::runtime::Settings;
@@ -182,9 +183,11 @@ fn only_attention_reads(model: &TypedModel, past: &Past) -> bool {
                 && op.views[inlet.slot].split.is_none()
         })
     };
-    let alone =
-        model.outlet_successors(model.inputs[past.input]).len() == 1 && model.node(grown.node).inputs.len() == 2;
-    alone && model.outlet_successors(grown).iter().all(along_rows)
+    let node = model.node(grown.node);
+    let appends = node.op_as::<Append>().map_or(node.inputs.len() == 2, |op| !op.finds_length);
+    appends
+        && model.outlet_successors(model.inputs[past.input]).len() == 1
+        && model.outlet_successors(grown).iter().all(along_rows)
 }
 
 /// Replaces each growing cache with an op that holds it, and returns the symbol of their capacity.
@@ -193,7 +196,7 @@ fn keep_in_place(model: &mut TypedModel, pasts: &[Past]) -> TractResult<Symbol> 
     for &Past { input, output, axis } in pasts {
         let concat = model.node(model.outputs[output].node).clone();
         let past = model.input_fact(input)?.shape[axis].clone();
-        let cache = wire(model, &concat.name, Cache { axis, past, capacity: capacity.clone() }, &concat.inputs[1..])?;
+        let cache = wire(model, &concat.name, Cache { axis, past, capacity: capacity.clone() }, &concat.inputs[1..2])?;
         for &inlet in &concat.outputs[0].successors {
             model.add_edge(cache, inlet)?;
             let attention =

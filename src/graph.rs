@@ -1,6 +1,7 @@
 //! Questions about a tract graph's inputs and outputs.
 
 use crate::ops::conditions::fits;
+use crate::ops::transformer::Append;
 use crate::ops::{Concat, Dispatch};
 use crate::passes::{graphs, weights};
 use tract_core::internal::*;
@@ -81,7 +82,8 @@ pub struct Past {
 pub fn pasts(model: &TypedModel) -> Vec<Past> {
     let past = |(output, outlet): (usize, &OutletId)| {
         let node = model.node(outlet.node);
-        let axis = node.op_as::<TypedConcat>().map(|op| op.axis).or(node.op_as::<Concat>().map(|op| op.axis))?;
+        let axis = node.op_as::<TypedConcat>().map(|op| op.axis).or(node.op_as::<Concat>().map(|op| op.axis));
+        let axis = axis.or(node.op_is::<Append>().then_some(Append::AXIS))?;
         let first = *node.inputs.first()?;
         let (input, fact) = (model.inputs.iter().position(|&input| input == first)?, model.outlet_fact(first).ok()?);
         (fact.datum_type.is_float() && matches!(fact.shape[axis], TDim::Sym(_))).then_some(Past { input, output, axis })

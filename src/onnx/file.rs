@@ -62,6 +62,7 @@ impl File {
         model.functions.iter_mut().try_for_each(|function| each_tensor(&mut [], &mut function.node, resolve))?;
         each_tensor(&mut graph.initializer, &mut graph.node, resolve)?;
         functions::inline(&mut model, &mut graph)?;
+        super::unfuse::expose_weights(&model, &mut graph);
         order::sort(&mut graph, &[])?;
         if model.ir_version < 4 {
             // These versions had to list every initializer as an input.

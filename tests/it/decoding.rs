@@ -1,7 +1,7 @@
 //! Decoding step by step against running the whole sequence, and text in and out.
 
 use crate::fusion::{attend, project};
-use crate::graph::{Graph, int};
+use crate::graph::{Graph, float, int};
 use crate::{Folder, error, json, values};
 use tract_quant::prelude::*;
 use tract_quant::{Decoder, Sampler, Settings};
@@ -15,6 +15,8 @@ enum Cache {
     Plain,
     /// Another op reads it too.
     Entangled,
+    /// It is that of ONNX Runtime's `GroupQueryAttention`.
+    Grouped,
 }
 
 /// One causal attention layer between a table and a head, fed `tokens` and no past.
@@ -31,7 +33,38 @@ fn language_model(cache: Cache, tokens: &[i64]) -> Graph {
     let angles = g.with_weight("Mul", &column, &[32]);
     let (words, waves) = (g.op("Gather", &[&table, &ids]), g.op("Cos", &[&angles]));
     let x = g.op("Add", &[&words, &waves]);
-    let [q, mut k, mut v] = [(); 3].map(|()| project(&mut g, &x, 32, 2, 16));
+    let mixed = match cache {
+        Cache::Grouped => grouped_attention(&mut g, &x),
+        _ => plain_attention(&mut g, cache, &x, &column),
+    };
+    let sum = g.op("Add", &[&mixed, &words]);
+    let logits = g.with_weight("MatMul", &sum, &[32, WORDS]);
+    g.output(&logits);
+    g
+}
+
+/// The same as [`plain_attention`], with the lengths taken from a mask.
+fn grouped_attention(g: &mut Graph, x: &str) -> String {
+    let [q, k, v] = [(); 3].map(|()| g.with_weight("MatMul", x, &[32, 32]));
+    let mask = g.feed(tensor2(&[[1i64]]), &["batch", "total"]);
+    let [keys, values] =
+        [(); 2].map(|()| g.feed(Tensor::zero::<f32>(&[1, 2, 0, 16]).unwrap(), &["batch", "", "past", "depth"]));
+    let (axes, shape) = (g.constant(tensor1(&[1i64])), g.op("Shape", &[&mask]));
+    let lengths = g.node("ReduceSum", &[&mask, &axes], vec![int("keepdims", 0)]);
+    let [last, total] = [g.with("Sub", &lengths, tensor0(1i64)), g.with("Gather", &shape, tensor0(1i64))]
+        .map(|length| g.node("Cast", &[&length], vec![int("to", 6)]));
+    let attributes = vec![int("num_heads", 2), int("kv_num_heads", 2), float("scale", 1.0 / 3.0)];
+    let mixed = g.node("GroupQueryAttention", &[&q, &k, &v, &keys, &values, &last, &total], attributes);
+    let node = g.proto.node.last_mut().unwrap();
+    node.domain = "com.microsoft".into();
+    node.output.extend(["keys".into(), "values".into()]);
+    g.output("keys").output("values");
+    mixed
+}
+
+/// `column` has the positions.
+fn plain_attention(g: &mut Graph, cache: Cache, x: &str, column: &str) -> String {
+    let [q, mut k, mut v] = [(); 3].map(|()| project(g, x, 32, 2, 16));
     if cache != Cache::None {
         [k, v] = [k, v].map(|new| {
             let past = g.feed(Tensor::zero::<f32>(&[1, 2, 0, 16]).unwrap(), &["batch", "", "past"]);
@@ -44,29 +77,25 @@ fn language_model(cache: Cache, tokens: &[i64]) -> Graph {
     let (total, [zero, one]) =
         (g.with("Gather", &shape, tensor0(2i64)), [0i64, 1].map(|value| g.constant(tensor0(value))));
     let keys = g.op("Range", &[&zero, &total, &one]);
-    let (keys, queries) =
-        (g.node("Cast", &[&keys], vec![int("to", 1)]), g.with("Unsqueeze", &column, tensor1(&[1i64])));
+    let (keys, queries) = (g.node("Cast", &[&keys], vec![int("to", 1)]), g.with("Unsqueeze", column, tensor1(&[1i64])));
     let (hidden, [low, none]) =
         (g.op("Greater", &[&keys, &queries]), [f32::MIN, 0.0].map(|value| g.constant(tensor0(value))));
     let mask = g.op("Where", &[&hidden, &low, &none]);
-    let (mixed, _) = attend(&mut g, [&q, &k, &v], Some(&mask), false, 32);
-    let sum = g.op("Add", &[&mixed, &words]);
-    let logits = g.with_weight("MatMul", &sum, &[32, WORDS]);
-    g.output(&logits);
-    g
+    attend(g, [&q, &k, &v], Some(&mask), false, 32).0
 }
 
 #[test]
 fn steps_give_the_logits_of_the_whole_sequence() {
     let tokens: Vec<u32> = (0..270).map(|at| at * 7 % WORDS as u32).collect();
     let devices = crate::gpu::settings().into_iter().chain([Settings::default()]);
-    for (settings, cache) in
-        devices.flat_map(|settings| [Cache::None, Cache::Plain, Cache::Entangled].map(|cache| (settings, cache)))
-    {
-        let g = language_model(cache, &tokens.iter().map(|&token| token.into()).collect::<Vec<_>>());
-        let (expected, folder) = (values(g.expected().last().unwrap()), Folder::new());
+    for (settings, cache) in devices.flat_map(|settings| {
+        [Cache::None, Cache::Plain, Cache::Entangled, Cache::Grouped].map(|cache| (settings, cache))
+    }) {
+        let [plain, g] = [if cache == Cache::Grouped { Cache::None } else { cache }, cache]
+            .map(|cache| language_model(cache, &tokens.iter().map(|&token| token.into()).collect::<Vec<_>>()));
+        let (expected, folder) = (values(plain.expected().last().unwrap()), Folder::new());
         let mut decoder = Decoder::load(folder.write("lm.onnx", g.bytes()), &settings).unwrap();
-        assert_eq!(format!("{decoder:?}").contains("InPlace"), cache == Cache::Plain);
+        assert_eq!(format!("{decoder:?}").contains("InPlace"), matches!(cache, Cache::Plain | Cache::Grouped));
         // The cache grows past 256 tokens, and is used again after a reset.
         for ends in [&[5, 6, 7, 255, 256, 257, 270][..], &[1, 3]] {
             decoder.reset();
@@ -77,6 +106,20 @@ fn steps_give_the_logits_of_the_whole_sequence() {
         }
         assert!(format!("{:#}", decoder.step(&[99]).unwrap_err()).contains("index 99 is out of range"));
     }
+}
+
+#[test]
+fn a_model_with_grouped_attention_is_calibrated_on_generated_tokens() {
+    let folder = Folder::new();
+    let (model, output) =
+        (folder.write("lm.onnx", language_model(Cache::Grouped, &[0]).bytes()), folder.path("q.onnx"));
+    assert_eq!(json(&["quantize", &model, "-o", &output, "--type", "q8_0"])["inputs"], "generated");
+    let [float, quantized] = [model, output].map(|path| {
+        let mut decoder = Decoder::load(path, &Settings::default()).unwrap();
+        decoder.step(&[3, 1, 4]).unwrap();
+        [tensor1(decoder.step(&[1]).unwrap()).into()]
+    });
+    assert!(error(&float, &quantized) < 0.03);
 }
 
 #[test]
