@@ -110,7 +110,7 @@ mod tests {
     use super::*;
 
     fn caught<T>(work: impl FnOnce() -> T) -> Panic {
-        let error = guard(|| Ok(drop(work()))).context("outer").unwrap_err();
+        let error = guard(|| Ok(work())).map(drop).context("outer").unwrap_err();
         error.downcast_ref::<Panic>().expect("the error is a panic").clone()
     }
 
@@ -126,6 +126,12 @@ mod tests {
         let pool = crate::Settings { threads: 2.try_into().ok(), ..Default::default() }.pool().unwrap();
         let (panic, line) = (caught(|| pool.install(|| panic!("on the pool"))), line!());
         assert_eq!(panic.place, Some(format!("src/panic.rs:{line}")));
+    }
+
+    #[test]
+    fn a_panic_in_another_library_is_laid_to_its_caller() {
+        let panic = caught(|| bytes::Bytes::new().slice(0..std::hint::black_box(9)));
+        assert!(!panic.in_tract && panic.place.is_some(), "{panic}");
     }
 
     #[test]

@@ -85,9 +85,11 @@ pub struct Sequences<'a> {
     pub cells: &'a mut [f32],
 }
 
+/// Is shown each row that goes into a product, with the index of its matrix.
+pub type Observer<'a> = &'a mut dyn FnMut(usize, &[f32]);
+
 impl Layer<'_> {
-    /// `observe` is shown each row that goes into a product, with the index of its matrix.
-    pub fn run(&self, team: &Team, mut batch: Sequences, mut observe: Option<&mut dyn FnMut(usize, &[f32])>) {
+    pub fn run(&self, team: &Team, mut batch: Sequences, mut observe: Option<Observer>) {
         assert!(self.weights.len() == self.cell.matrices());
         let (kernel, size): (Kernel, _) = (self.weights[0].kernel, self.weights[0].cols());
         let (count, width, apart) = (batch.lengths.len(), self.cell.gates() * size, self.weights.len() > 1);
