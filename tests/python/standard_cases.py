@@ -26,7 +26,7 @@ class Case:
     domain: str = ""
     # How far an integer output may be off, where the op rounds.
     steps: int = 0
-    # Whether ONNX's own evaluator is the judge, because ONNX Runtime departs from the specification.
+    # Whether ONNX's own evaluator is the judge, as it is where ONNX Runtime departs from the specification.
     by_reference: bool = False
 
 
@@ -80,7 +80,11 @@ def resize(d):
     count, x = len(axes or "hw"), d.values(shape)
     if d.flag():
         scales = [1, 1][: 2 * (not axes)] + [d.choice([1, 1.3, 1.5, 2, 2, 3]) for _ in range(count)]
-        return Case("Resize", [x, None, d.either(scales, np.float32)], options)
+        # ONNX Runtime copies its input if no length changes, whatever the scales.
+        same = all(
+            int(shape[axis] * scale) == shape[axis] for axis, scale in zip(axes or range(4), scales, strict=True)
+        )
+        return Case("Resize", [x, None, d.either(scales, np.float32)], options, by_reference=same)
     sizes = shape[: 2 * (not axes)] + d.list(count, 1, 20)
     return Case("Resize", [x, None, None, d.either(sizes, np.int64)], options)
 
@@ -309,6 +313,13 @@ def roi_align(d):
 
 
 @kind
+def max_roi_pool(d):
+    regions = np.concatenate([np.float32([[0], [1], [1]]), boxes(d, 3, 12)], 1)
+    options = {"pooled_shape": d.list(2, 1, 3), "spatial_scale": d.choice([0.5, 1.0])}
+    return Case("MaxRoiPool", [d.values([2, 3, 9, 11]), regions], options, opset=21)
+
+
+@kind
 def non_max_suppression(d):
     count = d.randint(1, 30)
     limits = [d.either([d.randint(0, 9)], np.int64), d.either(d.random() / 2, np.float32), d.either([0], np.float32)]
@@ -400,12 +411,16 @@ EQUATIONS = [
 @kind
 def einsum(d):
     equation, sizes = d.choice(EQUATIONS), {}
+    if d.flag():
+        terms = ["".join(d.choices("abcde", k=d.randint(1, 3))) for _ in range(d.randint(1, 3))]
+        letters = sorted(set("".join(terms)))
+        equation = ",".join(terms) + "->" + "".join(d.sample(letters, d.randint(0, len(letters))))
     terms = equation.replace(" ", "").replace("...", "YZ").split("->")[0].split(",")
     shapes = [[sizes.setdefault(axis, d.randint(1, 5)) for axis in term] for term in terms]
     if equation == "...ij,...jk->...ik":
         shapes[d.flag()][d.flag()] = 1
     dtype = d.choice([np.float32, np.float32, np.int64])
-    return Case("Einsum", [d.values(shape, dtype) for shape in shapes], {"equation": equation})
+    return Case("Einsum", [d.values(shape, dtype) for shape in shapes], {"equation": equation}, by_reference=True)
 
 
 @kind

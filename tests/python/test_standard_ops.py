@@ -65,6 +65,23 @@ def test_against_onnx_runtime(judge, kind, seed):
     check(judge, case, free=seed % 2)
 
 
+@pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.parametrize("kind", ["resize", "pool", "reduction", "along_an_axis", "norm"])
+def test_in_another_layout(judge, kind, seed):
+    """The optimizer moves the op's axes, so that the transpositions around it cancel."""
+    case = KINDS[kind](Draw(f"{kind} {seed} moved"))
+    order = np.roll(range(case.inputs[0].ndim), 1)
+    path, feed = save(judge, replace(case, inputs=[case.inputs[0].transpose(np.argsort(order)), *case.inputs[1:]]))
+    model, rank = onnx.load(path), len(order)
+    keeps_rank = case.attributes.get("keepdims", 1)
+    model.graph.node[0].input[0], model.graph.node[0].output[0] = "moved", "result"
+    model.graph.node.insert(0, make_node("Transpose", ["x0"], ["moved"], perm=order))
+    back = {"perm": np.roll(range(rank), -1)} if keeps_rank else {}
+    model.graph.node.append(make_node("Transpose", ["result"], ["y0"], **back))
+    onnx.save(model, path)
+    assert_same(judge.ours(path, feed), judge.theirs(path, feed, exact=True))
+
+
 def f32(*values):
     return np.array(values, np.float32)
 
@@ -101,6 +118,11 @@ EDGES = {
     ),
     "default_axis_of_dft": Case("DFT", [IMAGE[..., :2]], by_reference=True),
     "standardized_weights": Case("BatchNormalization", [IMAGE, *[f32(1, 2)] * 4], {"training_mode": 1}, outputs=3),
+    "scaled_pixels": Case("ImageScaler", [IMAGE], {"scale": 0.5, "bias": [1.0, -2.0]}, opset=8),
+    "diagonal_times_vector": Case("Einsum", [IMAGE[0], IMAGE[0, :, 0]], {"equation": "bii,bi->b"}),
+    "sum_over_a_repeated_value": Case("Einsum", [IMAGE[0, 0], IMAGE[0, 0, :1]], {"equation": "ij,jk->ik"}),
+    "product_of_many_halves": Case("MatMul", [np.ones([2, 5000], np.float16), np.full([5000, 3], 0.5, np.float16)]),
+    "sum_of_an_empty_batch": Case("ReduceSum", [IMAGE[:0]], {"keepdims": 0}),
     "no_boxes": Case(
         "NonMaxSuppression", [np.zeros([1, 0, 4], np.float32), np.zeros([1, 2, 0], np.float32), ints([5])]
     ),

@@ -1,6 +1,6 @@
-//! `NonMaxSuppression`.
+//! `NonMaxSuppression` and `MaxRoiPool`.
 
-use super::tensors::{Number, dims, scalar, values};
+use super::tensors::{Number, dims, position, scalar, slice_mut, values, zeros};
 use tract_core::internal::*;
 
 /// The least and the greatest coordinate along each axis.
@@ -63,4 +63,29 @@ pub fn suppress(
         }
     }
     Tensor::from_shape(&[chosen.len() / 3, 3], &chosen)
+}
+
+/// Each region is an image's index and two corners, which are rounded to pixels and belong to it.
+pub fn max_roi_pool(x: &Tensor, regions: &Tensor, bins: [usize; 2], scale: f32) -> TractResult<Tensor> {
+    let ([batch, channels, height, width], [count, fields]) = (dims(x, "input")?, dims(regions, "rois")?);
+    ensure!(fields == 5, "each of its rois has {fields} values, where it needs 5");
+    let mut y = zeros(DatumType::F32, &[count, channels, bins[0], bins[1]])?;
+    let (x, regions, area) = (values::<f32>(x)?, values::<f32>(regions)?, bins[0] * bins[1]);
+    let pixels = |ends: [f32; 2], bin: usize, bins: usize, len: usize| {
+        let [first, last] = ends.map(|end| (end * scale).round());
+        let size = (last - first + 1.0).max(1.0) / bins as f32;
+        let [start, end] = [(bin as f32 * size).floor(), ((bin + 1) as f32 * size).ceil()];
+        ((first + start) as usize).min(len)..((first + end) as usize).min(len)
+    };
+    let results = slice_mut::<f32>(&mut y).chunks_exact_mut((channels * area).max(1));
+    for (out, &[image, left, top, right, bottom]) in results.zip(regions.as_chunks().0) {
+        let first = position(image as i64, batch)? * channels;
+        for (at, out) in out.iter_mut().enumerate() {
+            let rows = pixels([top, bottom], at % area / bins[1], bins[0], height);
+            let columns = pixels([left, right], at % bins[1], bins[1], width);
+            let row = |row: usize| &x[((first + at / area) * height + row) * width..][columns.clone()];
+            *out = rows.flat_map(row).copied().reduce(f32::max).unwrap_or(0.0);
+        }
+    }
+    Ok(y)
 }

@@ -1,6 +1,6 @@
-//! Small functions of matrices: triangles, determinants, integer products and mel filters.
+//! Small functions of matrices: triangles, determinants, odd products and mel filters.
 
-use super::tensors::{around, scalar, slice_mut, values, volume, zeros};
+use super::tensors::{Number, around, scalar, slice_mut, values, volume, zeros};
 use tract_core::internal::*;
 
 fn sides(x: &Tensor) -> TractResult<(&[usize], usize, usize)> {
@@ -44,7 +44,7 @@ pub fn determinants(x: &Tensor) -> TractResult<Tensor> {
 }
 
 /// Visits every combination of the axes, of which each moves every tensor by its own step.
-pub fn integer_einsum(axes: &AxesMapping, inputs: &[TValue]) -> TractResult<Tensor> {
+pub fn einsum<T: Number>(axes: &AxesMapping, inputs: &[TValue]) -> TractResult<Tensor> {
     ensure!(axes.input_count() == inputs.len() && axes.output_count() == 1, "its equation does not fit its inputs");
     let (mut shape, mut loops) = (vec![1; axes.rank(InOut::Out(0))], vec![]);
     for axis in axes.iter_all_axes() {
@@ -61,12 +61,12 @@ pub fn integer_einsum(axes: &AxesMapping, inputs: &[TValue]) -> TractResult<Tens
         axis.outputs[0].iter().for_each(|&at| shape[at] = len);
         loops.push((len, steps));
     }
-    let mut y = zeros(DatumType::I64, &shape)?;
+    let mut y = zeros(T::datum_type(), &shape)?;
     for (axis, (_, steps)) in axes.iter_all_axes().zip(&mut loops) {
         steps[inputs.len()] = axis.outputs[0].iter().map(|&at| y.strides()[at] as usize).sum();
     }
-    let operands = inputs.iter().map(|x| values::<i64>(x)).collect::<TractResult<Vec<_>>>()?;
-    let (out, mut offsets) = (slice_mut::<i64>(&mut y), vec![0; inputs.len() + 1]);
+    let operands = inputs.iter().map(|x| values::<T>(x)).collect::<TractResult<Vec<_>>>()?;
+    let (out, mut offsets) = (slice_mut::<T>(&mut y), vec![0; inputs.len() + 1]);
     for mut rest in 0..volume(&loops.iter().map(|(len, _)| *len).collect::<Vec<_>>())? {
         offsets.fill(0);
         for (len, steps) in &loops {
@@ -74,10 +74,10 @@ pub fn integer_einsum(axes: &AxesMapping, inputs: &[TValue]) -> TractResult<Tens
             rest /= len;
         }
         let (term, sum) = (
-            operands.iter().zip(&offsets).fold(1, |term, (x, &at)| x[at].wrapping_mul(term)),
+            operands.iter().zip(&offsets).fold(T::ONE, |term, (x, &at)| x[at].times(term)),
             &mut out[offsets[inputs.len()]],
         );
-        *sum = sum.wrapping_add(term);
+        *sum = sum.plus(term);
     }
     Ok(y)
 }

@@ -27,7 +27,9 @@ pub use reduce::Reduction;
 pub use resize::{Coordinates, Interpolation, Resize, Rounding, Target};
 pub use sample::{Border, GridSample, RoiAlign, Sampling};
 
+use matrices::einsum;
 use serde::{Deserialize, Serialize};
+use tensors::widened;
 use tract_core::internal::*;
 
 /// What a [`Standard`] op computes. Its inputs are those of the ONNX op of that name, unless a comment lists them.
@@ -54,7 +56,7 @@ pub enum Function {
     Det,
     /// The scale and the zero point of a `DynamicQuantizeLinear`.
     DynamicRange,
-    /// Of integers, with an equation in tract's form.
+    /// With an equation in tract's form.
     Einsum(String),
     Expm1,
     GatherElements {
@@ -74,6 +76,10 @@ pub enum Function {
     MaxPool {
         windows: Vec<Window>,
         column_major: bool,
+    },
+    MaxRoiPool {
+        bins: [usize; 2],
+        scale: f32,
     },
     MelWeightMatrix,
     Ngrams(Ngrams),
@@ -138,7 +144,7 @@ impl Function {
             Function::DeformedColumns { windows } => sample::deformed_columns(x, input(1)?, optional(2), windows)?,
             Function::Det => matrices::determinants(x)?,
             Function::DynamicRange => return quantize::dynamic_range(x),
-            Function::Einsum(axes) => matrices::integer_einsum(&axes.parse()?, &inputs)?,
+            Function::Einsum(axes) => widened!(kind, einsum(&axes.parse()?, &inputs))?,
             Function::Expm1 => tensors::map(x, f64::exp_m1)?,
             Function::GatherElements { axis } => indexing::gather_elements(x, input(1)?, *axis)?,
             Function::GatherNd { batch_dims } => indexing::gather_nd(x, input(1)?, *batch_dims)?,
@@ -149,6 +155,7 @@ impl Function {
             }
             Function::Log1p => tensors::map(x, f64::ln_1p)?,
             Function::MaxPool { windows, column_major } => return pool::max(x, windows, *column_major),
+            Function::MaxRoiPool { bins, scale } => boxes::max_roi_pool(x, input(1)?, *bins, *scale)?,
             Function::MelWeightMatrix => matrices::mel_weights([x, input(1)?, input(2)?, input(3)?, input(4)?])?,
             Function::Ngrams(op) => op.run(x)?,
             Function::NonMaxSuppression { centred } => {

@@ -52,11 +52,11 @@ fn function(node: &TypedNode, x: &TypedFact) -> Option<Function> {
 }
 
 /// tract sums integers in 32 bits, and slices its input anew for each output of a maximum. Its sums of floats are
-/// good, unless they run along a last axis that is empty.
+/// good, unless the rows that they run along are empty.
 fn reduce(op: &Reduce, x: &TypedFact) -> Option<Function> {
     let reduction = Reduction::of(op.reducer)?;
-    let may_fail =
-        op.axes.iter().any(|&axis| axis + 1 == x.rank() && x.shape[axis].as_i64().is_none_or(|len| len == 0));
+    let count = op.axes.iter().map(|&axis| &x.shape[axis]).product::<TDim>().as_i64();
+    let may_fail = count.map_or(op.axes.iter().any(|axis| axis + 1 == x.rank()), |count| count == 0);
     let sums_floats = matches!(reduction, Reduction::Sum | Reduction::Mean) && x.datum_type.is_float();
     (!sums_floats || may_fail).then(|| Function::Reduce { axes: op.axes.to_vec(), reduction })
 }

@@ -1,7 +1,8 @@
 //! Ops that resize, sample and rearrange images, and that pick boxes.
 
 use super::build::*;
-use super::window::windows;
+use super::products::weight_sizes;
+use super::window::{list, windows};
 use crate::onnx::import::wiring::{Wiring, axis};
 use crate::onnx::proto::Attribute;
 use crate::ops::standard::*;
@@ -195,8 +196,8 @@ fn grid_line(w: &mut Wiring, len: OutletId, kind: DatumType) -> TractResult<Outl
 pub fn deform_conv(w: &mut Wiring) -> Outputs {
     let (x, weights, offsets, groups) = (w.input(0)?, w.input(1)?, w.input(2)?, count(w.node, "group", 1, 1)?);
     let (image, grid) = (shape(w, x), shape(w, offsets));
-    let sizes = w.fact(weights).shape.as_concrete().context("its weights have no fixed shape")?.to_vec();
-    ensure!(sizes.len() > 2 && [image.len(), grid.len()] == [sizes.len(); 2], "its inputs differ in rank");
+    let sizes = weight_sizes(w, 1)?;
+    ensure!(grid.len() == image.len(), "its input and its offsets differ in rank");
     let (depth, points) = (sizes[1..].iter().product::<usize>(), grid[2..].iter().product::<TDim>());
     let op = Function::DeformedColumns { windows: windows(w.node, &sizes[2..])? };
     let inputs: Vec<OutletId> = [x, offsets].into_iter().chain(w.optional(4)).collect();
@@ -225,6 +226,21 @@ pub fn roi_align(w: &mut Wiring) -> Outputs {
     let ([_, channels, _, _], [regions, _]) = (fixed_rank(w, inputs[0])?, fixed_rank(w, inputs[1])?);
     let shape = tvec!(regions, channels, op.bins[0].into(), op.bins[1].into());
     function_of_shape(w, Function::RoiAlign(op), &inputs, shape)
+}
+
+pub fn max_roi_pool(w: &mut Wiring) -> Outputs {
+    let (inputs, bins) = (all_numbers(w)?, list(w.node, "pooled_shape", 2, 1)?.context("it has no pooled_shape")?);
+    let ([_, channels, _, _], [regions, _]) = (fixed_rank(w, inputs[0])?, fixed_rank(w, inputs[1])?);
+    let op = Function::MaxRoiPool { bins: [bins[0], bins[1]], scale: w.node.float("spatial_scale", 1.0) };
+    function_of_shape(w, op, &inputs, tvec!(regions, channels, bins[0].into(), bins[1].into()))
+}
+
+/// `ImageScaler`, which ONNX dropped and converters from Core ML still write.
+pub fn scale_pixels(w: &mut Wiring) -> Outputs {
+    let y = with(w, "Mul", w.input(0)?, w.node.float("scale", 1.0))?;
+    let bias = w.constant(tensor1(w.node.floats("bias").unwrap_or(&[0.0])).cast_to_dt(kind(w, y))?.into_owned())?;
+    let bias = along(w, bias, 1, w.fact(y).rank())?;
+    Ok(tvec!(apply(w, "Add", &[y, bias])?))
 }
 
 pub fn non_max_suppression(w: &mut Wiring) -> Outputs {
@@ -260,6 +276,7 @@ pub fn move_blocks(w: &mut Wiring) -> Outputs {
 
 /// A negative amount of padding crops. Halving rounds towards zero either way, which leaves the odd one at the end.
 pub fn center_crop_pad(w: &mut Wiring) -> Outputs {
+    w.counts(w.input(1)?)?;
     let (x, wanted) = (w.input(0)?, numbers(w, 1)?);
     let (own, axes) = (shape(w, x), listed_axes(w, w.fact(x).rank())?);
     let lens = dims(w, &axes.iter().map(|&axis| own[axis].clone()).collect::<Vec<_>>())?;

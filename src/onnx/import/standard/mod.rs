@@ -114,7 +114,7 @@ pub const OPS: &[Entry] = &[
     op("RMSNormalization", norms::root_mean_square).inputs(2, 2).attributes(NORM),
     op("BatchNormalization", norms::batch).inputs(5, 5).outputs(3)
         .attributes(&["epsilon", "is_test", "momentum", "spatial", "training_mode"]),
-    op("InstanceNormalization", by_tract_in_f32).inputs(3, 3).attributes(&["epsilon"]),
+    op("InstanceNormalization", norms::instance).inputs(3, 3).attributes(&["epsilon"]),
     tract("GroupNormalization").inputs(3, 3).attributes(&["epsilon", "num_groups", "stash_type"]),
     op("LpNormalization", by_tract_in_f32).attributes(&["axis", "p=1|2"]),
     op("MeanVarianceNormalization", norms::mean_variance).attributes(&["axes", "epsilon"]),
@@ -167,6 +167,8 @@ pub const OPS: &[Entry] = &[
         "coordinate_transformation_mode=half_pixel|output_half_pixel", "mode=avg|max", "output_height", "output_width",
         "sampling_ratio", "spatial_scale",
     ]),
+    op("MaxRoiPool", images::max_roi_pool).inputs(2, 2).attributes(&["pooled_shape", "spatial_scale"]),
+    op("ImageScaler", images::scale_pixels).attributes(&["bias", "scale"]),
     op("NonMaxSuppression", images::non_max_suppression).inputs(2, 5).attributes(&["center_point_box=0|1"]),
     op("DepthToSpace", images::move_blocks).attributes(&["blocksize", "mode=DCR|CRD"]),
     op("SpaceToDepth", images::move_blocks).attributes(&["blocksize", "mode=DCR|CRD"]),

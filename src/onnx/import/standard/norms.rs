@@ -101,6 +101,11 @@ pub fn batch(w: &mut Wiring) -> Outputs {
     wanted(w, [y].into_iter().chain(running))
 }
 
+pub fn instance(w: &mut Wiring) -> Outputs {
+    ensure!(w.fact(w.input(0)?).rank() > 2, "its input must have a batch, channels and at least one more axis");
+    by_tract_in_f32(w)
+}
+
 pub fn mean_variance(w: &mut Wiring) -> Outputs {
     let (x, own) = (widened(w, 0)?, kind(w, w.input(0)?));
     let axes = axes_of(w.node.ints("axes").unwrap_or(&[0, 2, 3]), w.fact(x).rank())?;

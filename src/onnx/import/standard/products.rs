@@ -12,7 +12,7 @@ use tract_core::ops::einsum::EinSum;
 
 /// Holds the operands of a product that tract has wired to ONNX's broadcasting. tract takes two symbolic lengths of
 /// one axis to be the same, though either may turn out to be 1.
-pub fn checked(w: &mut Wiring, y: OutletId) -> TractResult<OutletId> {
+fn checked(w: &mut Wiring, y: OutletId) -> TractResult<OutletId> {
     let node = w.model.node(y.node);
     let Some(op) = node.op_as::<EinSum>().filter(|_| w.fact(y).konst.is_none()).cloned() else { return Ok(y) };
     let (mut inputs, mut repeats) = (node.inputs.clone(), false);
@@ -28,17 +28,22 @@ pub fn checked(w: &mut Wiring, y: OutletId) -> TractResult<OutletId> {
         }
         for (input, at) in places {
             let own = &mut shapes[input][at];
-            if !own.is_one() && (open || !w.sizes.assume_equal(own, &common)) {
-                *own = if open { common.clone() } else { TDim::Val(1) };
+            let single = own.is_one() || (!open && !w.sizes.assume_equal(own, &common));
+            // tract repeats a single value along an axis of the result, but not along one that it sums.
+            if (open && !single) || (single && !common.is_one() && axis.outputs[0].is_empty() && !op.quantized) {
+                (*own, repeats) = (common.clone(), true);
+            } else if single {
+                *own = TDim::Val(1);
             }
         }
-        repeats |= open;
     }
     for (x, shape) in inputs.iter_mut().zip(&shapes) {
         *x = w.fit_or_repeat(*x, shape, repeats)?;
     }
     let y = if inputs == w.model.node(y.node).inputs { y } else { w.op(op.clone(), &inputs)? };
-    if op.quantized || kind(w, y).is_float() || kind(w, y) == DatumType::I32 {
+    // tract's kernels lack most types of integer, and it loses track of a diagonal that meets another operand.
+    let diagonal = inputs.len() > 1 && op.axes.iter_all_axes().flat_map(|axis| &axis.inputs).any(|all| all.len() > 1);
+    if op.quantized || (!diagonal && (kind(w, y).is_float() || kind(w, y) == DatumType::I32)) {
         return Ok(y);
     }
     Ok(function_of_shape(w, Function::Einsum(op.axes.to_string()), &inputs, shape(w, y))?[0])
@@ -50,18 +55,27 @@ fn contract(w: &mut Wiring, axes: &str) -> TractResult<OutletId> {
     checked(w, y)
 }
 
-pub fn matmul(w: &mut Wiring) -> Outputs {
+/// The axes that a matrix product sums do not broadcast.
+fn check_depths(w: &Wiring, left: usize, right: usize) -> TractResult<()> {
     let shapes = [shape(w, w.input(0)?), shape(w, w.input(1)?)];
-    let depths = shapes[0].last().zip(shapes[1].get(shapes[1].len().saturating_sub(2)));
+    let depths = shapes[0].get(left).zip(shapes[1].get(right));
     let possible = depths.is_some_and(|(left, right)| w.sizes.proves_equal(left, right) != Some(false));
     ensure!(possible, "cannot multiply shapes {}", list(&shapes));
-    if shapes.iter().all(|shape| shape.len() == 1) { Ok(tvec!(contract(w, "k,k->")?)) } else { einsum(w) }
+    Ok(())
+}
+
+pub fn matmul(w: &mut Wiring) -> Outputs {
+    let ranks = [w.input(0)?, w.input(1)?].map(|x| w.fact(x).rank());
+    check_depths(w, ranks[0].saturating_sub(1), ranks[1].saturating_sub(2))?;
+    if ranks == [1, 1] { Ok(tvec!(contract(w, "k,k->")?)) } else { einsum(w) }
 }
 
 /// The left side may have any rank.
 pub fn gemm(w: &mut Wiring) -> Outputs {
     let (node, rank) = (w.node, w.fact(w.input(0)?).rank());
     let rows: String = ('A'..='Z').take(rank.saturating_sub(1)).collect();
+    let (left, right) = (rank.saturating_sub(1 + usize::from(flag(node, "transA"))), usize::from(flag(node, "transB")));
+    check_depths(w, left, right)?;
     let mut left = rows.clone();
     left.insert(rows.len().saturating_sub(usize::from(flag(node, "transA"))), 'k');
     let y = contract(w, &format!("{left},{}->{rows}n", if flag(node, "transB") { "nk" } else { "kn" }))?;
@@ -80,13 +94,20 @@ pub fn einsum(w: &mut Wiring) -> Outputs {
     Ok(tvec!(checked(w, y)?))
 }
 
+/// The shape of a convolution's weights, which are the input at this position.
+pub fn weight_sizes(w: &Wiring, index: usize) -> TractResult<Vec<usize>> {
+    let (image, groups) = (&w.fact(w.input(0)?).shape, count(w.node, "group", 1, 1)?);
+    let sizes = w.fact(w.input(index)?).shape.as_concrete().context("its weights have no fixed shape")?;
+    let fits = sizes.len() > 2 && sizes.len() == image.rank() && sizes[0].is_multiple_of(groups);
+    ensure!(fits, "weights of shape {sizes:?} in {groups} groups do not fit an input of [{image:?}]");
+    Ok(sizes.into())
+}
+
 /// The input, the weights and the bias of a convolution, with the weights' shape and the number of groups.
 fn conv_operands(w: &mut Wiring) -> TractResult<([OutletId; 3], Vec<usize>, usize)> {
-    let (x, weights, groups) = (w.input(0)?, w.input(1)?, count(w.node, "group", 1, 1)?);
-    let sizes = w.fact(weights).shape.as_concrete().context("its weights have no fixed shape")?.to_vec();
-    let fits = sizes.len() > 2 && sizes.len() == w.fact(x).rank() && sizes[0].is_multiple_of(groups);
-    ensure!(fits, "weights of shape {sizes:?} in {groups} groups do not fit an input of [{:?}]", w.fact(x).shape);
-    Ok(([x, weights, w.optional(2).map_or_else(|| scalar(w, kind(w, x), 0.0), Ok)?], sizes, groups))
+    let x = w.input(0)?;
+    let bias = w.optional(2).map_or_else(|| scalar(w, kind(w, x), 0.0), Ok)?;
+    Ok(([x, w.input(1)?, bias], weight_sizes(w, 1)?, count(w.node, "group", 1, 1)?))
 }
 
 /// Exports may leave a number of channels free that the weights fix.

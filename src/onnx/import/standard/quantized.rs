@@ -1,7 +1,8 @@
 //! Ops on integers that stand for floats.
 
 use super::build::*;
-use super::products::{einsum, with_channels};
+use super::products::{einsum, weight_sizes, with_channels};
+use super::window::windows;
 use crate::onnx::import::wiring::{Wiring, axis, unsupported};
 use crate::onnx::proto::{Attribute, Node};
 use crate::ops::standard::Function;
@@ -68,9 +69,10 @@ pub fn integer_product(w: &mut Wiring) -> Outputs {
         }
         w.inputs[index] = Some(if kind(w, x).is_float() { w.cast(x, DatumType::F32)? } else { x });
     }
-    if let Some(channels) = w.fact(w.input(weights)?).shape.get(1).filter(|_| w.node.op_type.contains("Conv")) {
-        let channels = channels.clone() * count(w.node, "group", 1, 1)?;
-        w.inputs[0] = Some(with_channels(w, w.input(0)?, channels)?);
+    if w.node.op_type.contains("Conv") {
+        let sizes = weight_sizes(w, weights)?;
+        windows(w.node, &sizes[2..])?;
+        w.inputs[0] = Some(with_channels(w, w.input(0)?, sizes[1] * count(w.node, "group", 1, 1)?)?);
     }
     einsum(w)
 }
