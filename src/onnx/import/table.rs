@@ -55,7 +55,6 @@ fn objections(node: &Node, opset: i64) -> Vec<String> {
     };
     match find(node, opset) {
         Some(entry) => entry.objections(node).into_iter().map(|objection| format!("{} {objection}", op())).collect(),
-        None if entries(node).is_empty() && is_pending(node) => vec![],
         None if entries(node).is_empty() => vec![op()],
         None => vec![format!("{} of opset {opset}", op())],
     }
@@ -120,7 +119,6 @@ pub fn import(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
     let outputs = match find(node, wiring.opset).map(|entry| entry.method) {
         Some(Method::Wire(import)) => import(wiring)?,
         Some(Method::Structural(_)) if node.op_type == "Identity" => tvec!(wiring.input(0)?),
-        None => wiring.stock()?,
         _ => bail!("{} cannot be part of another op", node.op_type),
     };
     // Only constants hold symbols, and only those that need to.
@@ -129,9 +127,4 @@ pub fn import(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
         _ => wiring.runtime(y),
     };
     outputs.into_iter().map(settled).collect()
-}
-
-fn is_pending(node: &Node) -> bool {
-    node.domain_name() == "com.microsoft"
-        || matches!(node.standard_op(), "RNN" | "GRU" | "LSTM" | "Attention" | "RotaryEmbedding")
 }
