@@ -6,33 +6,38 @@
 use super::MICROSOFT;
 use super::builder::{Builder, fresh_prefix};
 use super::proto::{Attribute, Graph, Model, Node};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub fn expose_weights(model: &Model, graph: &mut Graph) {
     // `Range` came with this opset.
     let opset = model.opset_of("");
-    if opset >= 11 && model.opset_of(MICROSOFT) == 1 {
-        rewrite(graph, &mut Builder::new(opset, fresh_prefix(graph, "unfused")), Facts::default());
+    if opset >= 11 && model.opset_import.iter().any(|opset| opset.domain == MICROSOFT) {
+        rewrite(graph, &mut Builder::new(opset, fresh_prefix(graph, "unfused")), &mut Facts::default());
     }
 }
 
-#[derive(Clone, Default)]
+/// A name means one value throughout a model, so subgraphs add to the same facts.
+#[derive(Default)]
 struct Facts {
     /// Of each constant matrix.
     widths: HashMap<String, i64>,
     /// The values that may be a mask in a form that only `Attention` takes.
-    odd_masks: Vec<String>,
+    odd_masks: HashSet<String>,
 }
 
-fn rewrite(graph: &mut Graph, builder: &mut Builder, mut facts: Facts) {
+fn rewrite(graph: &mut Graph, builder: &mut Builder, facts: &mut Facts) {
     let matrices = graph.initializer.iter().filter(|tensor| tensor.dims.len() == 2);
     facts.widths.extend(matrices.map(|tensor| (tensor.name.clone(), tensor.dims[1])));
     let ranks = graph.input.iter().filter_map(|input| Some((&input.name, input.tensor_type()?.shape?.dim.len())));
     facts.odd_masks.extend(ranks.filter(|(_, rank)| matches!(rank, 1 | 4)).map(|(name, _)| name.clone()));
     for mut node in std::mem::take(&mut graph.node) {
-        node.subgraphs_mut().for_each(|graph| rewrite(graph, builder, facts.clone()));
+        node.subgraphs_mut().for_each(|graph| rewrite(graph, builder, facts));
+        let is_odd = |name: &String| facts.odd_masks.contains(name);
+        if matches!(node.standard_op(), "Cast" | "Concat" | "Identity") && node.input.iter().any(is_odd) {
+            facts.odd_masks.extend(node.output.iter().cloned());
+        }
         let replaced = match (node.domain_name(), node.op_type.as_str()) {
-            (MICROSOFT, "Attention") => attention(builder, &node, &facts),
+            (MICROSOFT, "Attention") => attention(builder, &node, facts),
             (MICROSOFT, "EmbedLayerNormalization") => embedding(builder, &node),
             _ => None,
         };
@@ -63,8 +68,7 @@ fn attention(builder: &mut Builder, node: &Node, facts: &Facts) -> Option<()> {
     const KEPT: [&str; 4] = ["mask_filter_value", "num_heads", "scale", "unidirectional"];
     const OFF: [&str; 2] = ["do_rotary", "past_present_share_buffer"];
     let known = has_only(node, &[&KEPT[..], &OFF, &["qkv_hidden_sizes"]].concat(), 6, 2);
-    let usual =
-        OFF.iter().all(|name| node.int(name, 0) == 0) && !facts.odd_masks.iter().any(|name| name == node.input(3));
+    let usual = OFF.iter().all(|name| node.int(name, 0) == 0) && !facts.odd_masks.contains(node.input(3));
     let width = *facts.widths.get(node.input(1)).filter(|_| known && usual)?;
     let [q, k, v]: [i64; 3] =
         node.ints("qkv_hidden_sizes").map_or(Some([width / 3; 3]), |sizes| sizes.try_into().ok())?;

@@ -4,7 +4,7 @@ use super::heads::{join, split};
 use super::masks::{positions, with_axes};
 use super::{count, dims, widened};
 use crate::onnx::import::wiring::Wiring;
-use crate::ops::Late;
+use crate::onnx::proto::Attribute;
 use tract_core::internal::*;
 use tract_core::ops::array::{Slice, TypedConcat};
 
@@ -87,9 +87,8 @@ pub fn rotate(wiring: &mut Wiring, x: OutletId, angles: [OutletId; 2], interleav
 
 /// Takes the last axis for a matrix, and transposes that.
 fn transpose_last(wiring: &mut Wiring, x: OutletId, [rows, cols]: [usize; 2]) -> TractResult<OutletId> {
-    let whole = tvec!((rows * cols).to_dim());
-    let x = wiring.op(AxisOp::Reshape(3, whole.clone(), tvec!(rows.into(), cols.into())), &[x])?;
-    let x = wiring.op(AxisOp::Move(3, 4), &[x])?;
-    // Declutter would carry the two axes on into attention, which could then not be fused.
-    wiring.op(Late(AxisOp::Reshape(3, tvec!(cols.into(), rows.into()), whole).into()), &[x])
+    // Declutter would carry the two axes of a reshape on into attention, which could then not be fused.
+    let order: Vec<i64> = (0..rows * cols).map(|at| (at % rows * cols + at / rows) as i64).collect();
+    let order = wiring.constant(tensor1(&order))?;
+    wiring.onnx("Gather", &[x, order], vec![Attribute::int("axis", 3)])
 }
