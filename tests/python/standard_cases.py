@@ -158,7 +158,7 @@ def col2im(d):
     spans = np.array(image) + pads[:rank] + pads[rank:] - (np.array(block) - 1) * gaps - 1
     x = d.values([2, 2 * np.prod(block), np.prod(spans // strides + 1)])
     options = {"strides": strides, "dilations": gaps, "pads": pads}
-    # Unless the image has two axes, ONNX Runtime finds the batch's later items in the wrong place.
+    # Unless the image has two axes, ONNX Runtime gets dilated blocks wrong in all channels but the first.
     return Case("Col2Im", [x, d.either(image, np.int64), ints(block)], options, by_reference=rank != 2)
 
 

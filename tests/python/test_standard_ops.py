@@ -116,7 +116,7 @@ EDGES = {
     "unpool": Case(
         "MaxUnpool", [IMAGE, np.arange(32).reshape(IMAGE.shape) * 3], {"kernel_shape": [2, 2], "strides": [2, 2]}
     ),
-    "default_axis_of_dft": Case("DFT", [IMAGE[..., :2]], by_reference=True),
+    "default_axis_of_dft": Case("DFT", [IMAGE[..., :2]]),
     "standardized_weights": Case("BatchNormalization", [IMAGE, *[f32(1, 2)] * 4], {"training_mode": 1}, outputs=3),
     "scaled_pixels": Case("ImageScaler", [IMAGE], {"scale": 0.5, "bias": [1.0, -2.0]}, opset=8),
     "diagonal_times_vector": Case("Einsum", [IMAGE[0], IMAGE[0, :, 0]], {"equation": "bii,bi->b"}),
