@@ -25,7 +25,8 @@ impl TypedOp for Late {
     as_op!();
 
     fn output_facts(&self, inputs: &[&TypedFact]) -> TractResult<TVec<TypedFact>> {
-        self.0.output_facts(inputs)
+        let opaque: TVec<_> = inputs.iter().map(|&fact| TypedFact { uniform_tdim: None, ..fact.clone() }).collect();
+        self.0.output_facts(&opaque.iter().collect::<TVec<_>>())
     }
 }
 

@@ -4,6 +4,7 @@ mod declutter;
 mod find;
 mod fuse;
 mod grow;
+mod patch;
 mod shield;
 mod swap;
 mod switch;

@@ -3,6 +3,7 @@
 use crate::graph::{Graph, int, ints};
 use crate::{Folder, config, error, plain};
 use proptest::prelude::*;
+use tract_quant::prelude::{TractError, TractResult};
 use tract_quant::tract_onnx::pb::{AttributeProto, GraphProto, NodeProto, ValueInfoProto};
 use tract_quant::{Format, Options, Quantize, Settings};
 
@@ -83,16 +84,18 @@ fn fuzz_cases(usual: u32) -> u32 {
 fn survives(g: &Graph, bytes: Vec<u8>) -> bool {
     let folder = Folder::new();
     let (path, arrays) = (folder.write("m", &bytes), folder.write_npz("in.npz", &[("x0", (*g.inputs[0]).clone())]));
-    let _ = tract_quant::inspect(&path, &[]);
-    let Ok(model) = tract_quant::load_bytes(bytes) else { return false };
-    let _ = tract_quant::samples::run_npz(
-        &model,
-        arrays.as_ref(),
-        folder.path("out.npz").as_ref(),
-        &[],
-        &tract_quant::Silent,
-    );
+    let problem = no_bug(tract_quant::inspect(&path, &[])).and_then(|inspection| inspection.problem);
+    no_bug(problem.map_or(Ok(()), |problem| Err(TractError::msg(problem))));
+    let Some(model) = no_bug(tract_quant::load_bytes(bytes)) else { return false };
+    let out = folder.path("out.npz");
+    no_bug(tract_quant::samples::run_npz(&model, arrays.as_ref(), out.as_ref(), &[], &tract_quant::Silent));
     true
+}
+
+/// Any error will do, but for a caught panic in this crate's own code.
+#[track_caller]
+fn no_bug<T>(result: TractResult<T>) -> Option<T> {
+    result.inspect_err(|error| assert!(!format!("{error:#}").contains("a bug in tract-quant"), "{error:#}")).ok()
 }
 
 proptest! {
@@ -125,7 +128,7 @@ proptest! {
         (0..g.rng.usize(1..3)).for_each(|_| mutate(&mut g));
         let loads = survives(&g, g.bytes());
         let options = if seed.is_multiple_of(16) { Options::default() } else { plain(Format::Q4_0) };
-        if let Ok((_, bytes)) = g.quantize(&options) {
+        if let Some((_, bytes)) = no_bug(g.quantize(&options)) {
             prop_assert_eq!(survives(&g, bytes), loads);
         }
     }

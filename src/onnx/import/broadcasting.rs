@@ -149,7 +149,11 @@ fn modulo(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
     let [a, b] = wiring.align(&operands)?[..] else { bail!("it has two operands") };
     // tract takes a remainder for commutative, and would put the larger operand first.
     let keeps_order = wiring.fact(a).shape.iter().zip(wiring.fact(b).shape.iter()).all(|(a, b)| a == b || b.is_one());
-    let rem: Box<dyn TypedOp> = if keeps_order { math::rem().into() } else { Box::new(Late(math::rem().into())) };
+    // And its algebra never returns from the remainder of a length by a negative number.
+    let negative =
+        wiring.fact(b).uniform.as_ref().is_some_and(|by| by.cast_to_scalar::<f64>().is_ok_and(|by| by <= 0.0));
+    let rem: Box<dyn TypedOp> =
+        if keeps_order && !negative { math::rem().into() } else { Box::new(Late(math::rem().into())) };
     let rest = wiring.op(rem, &[a, b])?;
     if wiring.node.int("fmod", 0) == 1 || wiring.fact(a).datum_type.is_unsigned() {
         return Ok(tvec!(rest));

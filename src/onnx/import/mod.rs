@@ -11,6 +11,8 @@ mod deciders;
 mod elements;
 mod entry;
 mod inputs;
+#[cfg(test)]
+mod manual;
 mod origins;
 mod pieces;
 mod recurrent;

@@ -133,7 +133,9 @@ impl Wiring<'_> {
     /// Wires an op with one output. tract's `wire_node` would compute a constant result of any size.
     pub fn op(&mut self, op: impl Into<Box<dyn TypedOp>>, inputs: &[OutletId]) -> TractResult<OutletId> {
         let op = op.into();
-        let facts = op.output_facts(&inputs.iter().map(|&x| self.fact(x)).collect::<TVec<_>>())?;
+        let mut facts = op.output_facts(&inputs.iter().map(|&x| self.fact(x)).collect::<TVec<_>>())?;
+        // tract would go on with its algebra on values that were left to the run, at any cost.
+        facts.iter_mut().for_each(|fact| fact.uniform_tdim = None);
         let id = self.model.add_node(self.next_name(), op, facts)?;
         inputs.iter().enumerate().try_for_each(|(slot, &x)| self.model.add_edge(x, InletId::new(id, slot)))?;
         self.fold_node(id)?;

@@ -51,7 +51,7 @@ pub fn fuse(model: &mut TypedModel, rules: &[(&str, Rule)], kernel: Kernel) -> T
         while id < model.nodes().len() {
             let patch =
                 rule(kernel, model, model.node(id)).with_context(|| format!("fusing {name} at {}", model.node(id)))?;
-            patch.map_or(Ok(()), |patch| patch.apply(model))?;
+            patch.map_or(Ok(()), |patch| super::patch::apply(patch, model))?;
             id += 1;
         }
         if id > before {
