@@ -1,6 +1,6 @@
 //! Running a language model token by token.
 
-use crate::graph::{self, Past, guard};
+use crate::graph::{self, Conditions, Past, guard};
 use crate::interface::{Extent, Interface};
 use crate::ops::transformer::Append;
 use crate::ops::{Attention, Cache, Linear, Norm, floats};
@@ -32,9 +32,23 @@ pub struct Decoder {
     state: TypedSimpleState,
     interface: Interface,
     memory: Memory,
+    /// Set if the graph had to be loaded whole, and so gives logits for every position.
+    whole: Option<Whole>,
     seen: usize,
     logits: TValue,
 }
+
+/// Where things are in a model that is typed again as its sizes change.
+#[derive(Debug)]
+struct Whole {
+    /// The logits, and then the caches.
+    outputs: Vec<usize>,
+    /// The input that picks a merged decoder's branch for a cache.
+    switch: Option<usize>,
+}
+
+const NO_LANGUAGE_MODEL: &str =
+    "it is not a language model: it must take one sequence of token ids and give logits over the same vocabulary";
 
 /// How a step learns of the tokens before it.
 #[derive(Debug)]
@@ -50,8 +64,29 @@ enum Memory {
 impl Decoder {
     pub fn load(path: impl AsRef<Path>, settings: &Settings) -> TractResult<Decoder> {
         let stored = Stored::open(path.as_ref())?;
-        let decoder = guard(|| Decoder::new(settings.lower_stored(&stored)?, settings));
+        let decoder = guard(|| match settings.lower_stored(&stored)? {
+            model if graph::is_deferred(&model) => {
+                Decoder::load_whole(&stored, settings.lower(stored.import_for(&first_step(&model)?)?)?, settings)
+            }
+            model if !takes_any_step(&model)? => Decoder::load_whole(&stored, model, settings),
+            model => Decoder::new(model, settings),
+        });
         decoder.with_context(|| format!("cannot generate with {}", path.as_ref().display()))
+    }
+
+    /// For a model that no one plan can run at every step. `model` is one of its lowered graphs.
+    fn load_whole(stored: &Stored, model: TypedModel, settings: &Settings) -> TractResult<Decoder> {
+        let switch = passes::switch(&model).map(|(input, _)| input);
+        let model = passes::take_branch(&model, true)?.unwrap_or(model);
+        let (interface, pasts) = (Interface::new(&model, &[])?, graph::pasts(&model));
+        let logits = logits_position(&model, &interface).context(NO_LANGUAGE_MODEL)?;
+        let memory = match pasts.is_empty() {
+            true => Memory::Tokens(vec![]),
+            false => Memory::Copied(pasts.iter().map(|past| past.input).collect(), tvec!()),
+        };
+        let outputs = [logits].into_iter().chain(pasts.iter().map(|past| past.output)).collect();
+        let (state, whole) = (settings.load_stored(stored)?.spawn()?, Some(Whole { outputs, switch }));
+        Ok(Decoder { state, interface, memory, whole, seen: 0, logits: tensor0(0f32).into() })
     }
 
     /// `model` is lowered.
@@ -61,9 +96,7 @@ impl Decoder {
             model = cached;
         }
         let mut interface = Interface::new(&model, &[])?;
-        let logits = logits_position(&model, &interface).context(
-            "it is not a language model: it must take one sequence of token ids and give logits over the same vocabulary",
-        )?;
+        let logits = logits_position(&model, &interface).context(NO_LANGUAGE_MODEL)?;
         last_row_only(&mut model, logits)?;
         let pasts = graph::pasts(&model);
         let (memory, outputs) = if pasts.is_empty() {
@@ -77,7 +110,7 @@ impl Decoder {
         };
         graph::select_outputs(&mut model, &outputs)?;
         let state = settings.plan(model, &RunOptions::default())?.spawn()?;
-        Ok(Decoder { state, interface, memory, seen: 0, logits: tensor0(0f32).into() })
+        Ok(Decoder { state, interface, memory, whole: None, seen: 0, logits: tensor0(0f32).into() })
     }
 
     /// Reads `tokens` after those read so far, and returns the logits of the token to come.
@@ -87,7 +120,7 @@ impl Decoder {
 
     /// Whether the model has positions for `more` tokens.
     pub fn has_room_for(&self, more: usize) -> bool {
-        self.interface.accepts(Extent { batch: 1, length: self.seen + more, past: 0 })
+        self.whole.is_some() || self.interface.accepts(Extent { batch: 1, length: self.seen + more, past: 0 })
     }
 
     /// Forgets what has been read.
@@ -101,7 +134,7 @@ impl Decoder {
         ensure!(length > 0, "a step needs at least one token");
         ensure!(self.has_room_for(length), "{} tokens are more than the model has positions for", seen + length);
         self.state.reset_turn()?;
-        let inputs = match &mut self.memory {
+        let mut inputs = match &mut self.memory {
             Memory::InPlace(capacity) => {
                 let mut symbols = self.interface.symbols(Extent { batch, length, past: seen });
                 symbols.set(capacity, (seen + length).next_power_of_two().max(256) as i64);
@@ -122,7 +155,15 @@ impl Decoder {
                 self.interface.feed_tokens(all, 1, 0)?
             }
         };
+        if let Some(Whole { switch: Some(at), .. }) = self.whole {
+            inputs[at] = tensor0(true).broadcast_into_rank(inputs[at].rank())?.into();
+        }
         let mut outputs = guard(|| self.state.run(inputs))?;
+        if let Some(whole) = &self.whole {
+            outputs = whole.outputs.iter().map(|&at| outputs[at].clone()).collect();
+            let positions = *outputs[0].shape().get(1).filter(|&&len| len > 0).context(NO_LANGUAGE_MODEL)?;
+            outputs[0] = outputs[0].slice(1, positions - 1, positions)?.cast_to::<f32>()?.into_owned().into();
+        }
         self.logits = outputs.remove(0);
         if let Memory::Copied(_, caches) = &mut self.memory {
             *caches = outputs;
@@ -130,6 +171,26 @@ impl Decoder {
         self.seen += length;
         floats(&self.logits)
     }
+}
+
+/// Whether the graph's conditions allow a short prompt and the steps after it. Those of a sliding window do not.
+fn takes_any_step(model: &TypedModel) -> TractResult<bool> {
+    let cached = passes::take_branch(model, true)?;
+    let model = cached.as_ref().unwrap_or(model);
+    let (interface, conditions) = (Interface::new(model, &[])?, Conditions::of(model));
+    let holds = |&(length, past)| conditions.hold(&interface.symbols(Extent { batch: 1, length, past }));
+    Ok([(1, 0), (3, 0), (1, 3)].iter().all(holds))
+}
+
+/// Zeros in the shapes of a short prompt with empty caches, which are the inputs that hold floats.
+fn first_step(model: &TypedModel) -> TractResult<TVec<TValue>> {
+    let zeros = |input: usize| {
+        let fact = model.input_fact(input)?;
+        let length = if fact.datum_type.is_float() && fact.rank() > 2 { 0 } else { 3 };
+        let size = |(axis, dim): (usize, &TDim)| dim.to_usize().unwrap_or(if axis == 0 { 1 } else { length });
+        Ok(Tensor::zero_dt(fact.datum_type, &fact.shape.iter().enumerate().map(size).collect::<TVec<_>>())?.into())
+    };
+    (0..model.inputs.len()).map(zeros).collect()
 }
 
 /// The output that scores each position's next token.

@@ -143,7 +143,7 @@ impl Settings {
         Ok(self.side_by_side(work, &weights, pack)?.0)
     }
 
-    fn lower(&self, mut model: TypedModel) -> TractResult<TypedModel> {
+    pub(crate) fn lower(&self, mut model: TypedModel) -> TractResult<TypedModel> {
         passes::lower(&mut model, self.arithmetic()).map(|()| model)
     }
 

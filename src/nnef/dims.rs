@@ -2,7 +2,8 @@
 
 use crate::ops::dynamic::Dynamic;
 use crate::ops::standard::Standard;
-use crate::ops::{After, Dispatch, Fit, If, Loop, Origin};
+use crate::ops::transformer::Append;
+use crate::ops::{After, Dispatch, Fit, If, Late, Loop, Origin};
 use tract_core::internal::*;
 use tract_core::ops::array::{MultiBroadcastTo, Slice};
 use tract_core::ops::konst::Const;
@@ -16,7 +17,11 @@ pub fn check_ops(model: &mut TypedModel) -> TractResult<()> {
         let (op, name) = (node.op.name(), &node.name);
         ensure!(!node.op_is::<If>() && !node.op_is::<Loop>(), "NNEF has no {op}, which node {name:?} is; {INSTEAD}");
         ensure!(
-            !node.op_is::<Dynamic>() && !node.op_is::<Origin>() && !node.op_is::<After>(),
+            !(node.op_is::<Dynamic>()
+                || node.op_is::<Origin>()
+                || node.op_is::<After>()
+                || node.op_is::<Append>()
+                || node.op_is::<Late>()),
             "NNEF cannot hold node {name:?}, whose sizes are computed in the run; {INSTEAD}"
         );
         if let Some(Fit { shape, .. }) = node.op_as() {

@@ -1,10 +1,10 @@
 //! Lengths that only a run can tell.
 
 use crate::graph::{Graph, int};
-use crate::{Folder, config, count, error};
+use crate::{Folder, config, count, error, values};
 use proptest::prelude::*;
-use tract_quant::Settings;
 use tract_quant::prelude::*;
+use tract_quant::{Decoder, Settings};
 
 /// Slices, pads and joins a matrix by numbers that come from its own shape. `names` are those of its dimensions.
 fn arithmetic(seed: u64, shape: [usize; 2], names: &[&str]) -> Graph {
@@ -49,9 +49,9 @@ proptest! {
         for shape in [[0, 2], [1, 1], [3, 1], [2, 8], [9, 4], [17, 23]] {
             let fixed = arithmetic(seed, shape, &[]);
             let expected = fixed.run(&tract_quant::load_bytes(fixed.bytes()).unwrap());
-            prop_assert_eq!(&fixed.run(&loaded), &expected);
+            prop_assert_eq!(&fixed.run(&loaded), &expected, "{:?} {}", shape, loaded.model());
             match alone.run(fixed.inputs.clone()) {
-                Ok(found) => prop_assert_eq!(found, expected),
+                Ok(found) => prop_assert_eq!(&found, &expected, "{:?} {}", shape, alone.model()),
                 Err(error) => prop_assert!(format!("{error:#}").contains("do not fit"), "{shape:?}: {error:#}"),
             }
         }
@@ -79,6 +79,49 @@ fn one_state_takes_sizes_on_either_side_of_a_condition_on_every_device() {
         let mut state = model.spawn().unwrap();
         for (g, expected) in [9, 2, 6, 5, 30, 1].map(truncated) {
             assert!(error(&expected, &state.run(g.inputs).unwrap()) < 1e-5);
+        }
+    }
+}
+
+/// Each position's logits come from its own word and from the mean of the last four, which a cache holds.
+fn sliding_window(tokens: &[i64], names: &[&str], reshapes: bool) -> Graph {
+    let mut g = Graph::new(2);
+    let (table, head) = (g.weight(&[40, 32]), g.weight(&[32, 40]));
+    let ids = g.feed(tensor1(tokens).into_shape(&[1, tokens.len()]).unwrap(), &names[..2]);
+    let past = g.feed(Tensor::zero::<f32>(&[1, 0, 32]).unwrap(), &names[2..]);
+    let words = g.op("Gather", &[&table, &ids]);
+    let present = g.node("Concat", &[&past, &words], vec![int("axis", 1)]);
+    let [start, end, axis] = [-4, i64::MAX, 1].map(|value| g.constant(tensor1(&[value])));
+    let mut window = g.op("Slice", &[&present, &start, &end, &axis]);
+    if reshapes {
+        // The axis is computed from a length, so that the graph is typed only when it runs.
+        let shape = g.op("Shape", &[&ids]);
+        let batch = g.with("Gather", &shape, tensor1(&[0i64]));
+        let real = g.node("Cast", &[&batch], vec![int("to", 1)]);
+        let some = g.op("Sign", &[&real]);
+        let axis = g.node("Cast", &[&some], vec![int("to", 7)]);
+        let wider = g.op("Unsqueeze", &[&window, &axis]);
+        window = g.op("Squeeze", &[&wider, &axis]);
+    }
+    let mean = g.node("ReduceMean", &[&window], vec![crate::graph::ints("axes", &[1])]);
+    let mixed = g.op("Add", &[&words, &mean]);
+    let logits = g.op("MatMul", &[&mixed, &head]);
+    g.output(&logits).output(&present);
+    g
+}
+
+#[test]
+fn a_decoder_runs_a_graph_that_no_one_plan_can() {
+    let (tokens, folder) = ([3u32, 9, 27, 1, 14, 8, 30], Folder::new());
+    for reshapes in [false, true] {
+        let path =
+            folder.write("m.onnx", sliding_window(&[0], &["batch", "length", "batch", "past"], reshapes).bytes());
+        let mut decoder = Decoder::load(path, &Settings::default()).unwrap();
+        for (start, end) in [(0, 2), (2, 3), (3, 4), (4, 7)] {
+            let whole = sliding_window(&tokens.map(i64::from)[..end], &[""; 4], false);
+            let expected = values(&whole.run(&tract_quant::load_bytes(whole.bytes()).unwrap())[0]);
+            let found = tensor1(decoder.step(&tokens[start..end]).unwrap());
+            assert!(error(&[tensor1(&expected[(end - 1) * 40..]).into()], &[found.into()]) < 1e-5);
         }
     }
 }

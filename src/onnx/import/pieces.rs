@@ -8,7 +8,7 @@ use super::wiring::{Wiring, axis};
 use crate::ops::dynamic::{Movement, Padding, clamp_slice};
 use tract_core::internal::*;
 use tract_core::ops::Downsample;
-use tract_core::ops::array::{Gather, MultiBroadcastTo, Pad, PadMode, Slice, TypedConcat};
+use tract_core::ops::array::{Gather, Pad, PadMode, Slice, TypedConcat};
 
 /// Exporters write the open end of a slice as some number of at least this size.
 const OPEN_END: u64 = 999_999;
@@ -177,12 +177,6 @@ fn concat(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
     for (part, shape) in parts.iter_mut().zip(&shapes) {
         common[axis] = shape[axis].clone();
         *part = wiring.fit_or_repeat(*part, &common, false).ok().with_context(mismatch)?;
-    }
-    // tract drops every empty part, though one that is empty along another axis still adds to the length.
-    if common.contains(&TDim::Val(0)) {
-        common[axis] = shapes.iter().map(|shape| &shape[axis]).sum();
-        let zero = wiring.constant(Tensor::zero_scalar_dt(wiring.fact(parts[0]).datum_type)?)?;
-        return Ok(tvec!(wiring.op(MultiBroadcastTo { shape: common.into() }, &[zero])?));
     }
     Ok(tvec!(if let [only] = parts[..] { only } else { wiring.op(TypedConcat { axis }, &parts)? }))
 }

@@ -1,8 +1,8 @@
 //! The nodes that stand for the uses of sites, and the ops that they become.
 
+use super::recurrent;
 use super::standard::window::{spec, transposed, windows};
-use super::wiring::{Wiring, unsupported};
-use super::{recurrent, table};
+use super::wiring::Wiring;
 use crate::onnx::builder::Builder;
 use crate::onnx::proto::{Attribute, Node};
 use crate::onnx::rewrite::Core;
@@ -86,10 +86,6 @@ pub fn wire_placeholder(wiring: &mut Wiring, sites: &[Site]) -> TractResult<Opti
         let (Some(&[first, second]), Some(original)) = (node.ints("sites"), original(node)) else {
             bail!("no such site")
         };
-        let entry = table::find(&original, wiring.opset);
-        if let Some(objection) = entry.map_or(Some("in this opset".into()), |entry| entry.objections(&original).pop()) {
-            return unsupported(format!("{op_type} {objection}"));
-        }
         return match weight_of(first).filter(|_| op_type == "ConvTranspose") {
             Some(weight) => Ok(Some(tvec!(transposed_conv(wiring, &weight)?))),
             None => recurrent::wire(wiring, &original, [first, second].map(weight_of)).map(Some),

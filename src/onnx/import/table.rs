@@ -3,7 +3,8 @@
 use super::entry::{Entry, Method};
 use super::wiring::{Wiring, unsupported};
 use super::{
-    arithmetic, broadcasting, contrib, control, pieces, recurrent, sequences, shapes, standard, transformer, values,
+    arithmetic, broadcasting, contrib, control, pieces, recurrent, sequences, shapes, sites, standard, transformer,
+    values,
 };
 use crate::onnx::order::all_nodes;
 use crate::onnx::proto::{Graph, Model, Node};
@@ -81,7 +82,11 @@ pub fn missing(graph: &Graph, model: &Model) -> Vec<String> {
     for tensor in graphs.flat_map(|graph| &graph.initializer).filter(|tensor| !is_nibbles(tensor.data_type)) {
         unknown(tensor.data_type).into_iter().for_each(|what| note(what, "tensor", &tensor.name));
     }
-    for node in nodes.iter().filter(|node| !node.op_type.starts_with(PLACEHOLDER)) {
+    for node in nodes {
+        let original = sites::original(node);
+        let Some(node) = original.as_ref().or(Some(node).filter(|node| !node.op_type.starts_with(PLACEHOLDER))) else {
+            continue;
+        };
         let stored = node.attribute.iter().filter_map(|attribute| Some(attribute.t.as_ref()?.data_type));
         let made = stored
             .filter(|&code| !is_nibbles(code))

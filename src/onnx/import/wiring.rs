@@ -8,6 +8,7 @@ use crate::onnx::tensor::Unsupported;
 use crate::ops::dynamic::check_size;
 use std::fmt;
 use tract_core::internal::*;
+use tract_core::ops::array::MultiBroadcastTo;
 use tract_core::ops::cast::cast;
 use tract_core::ops::konst::Const;
 use tract_core::optim::CONST_FOLD_MEM_BUDGET;
@@ -136,6 +137,14 @@ impl Wiring<'_> {
         let mut facts = op.output_facts(&inputs.iter().map(|&x| self.fact(x)).collect::<TVec<_>>())?;
         // tract would go on with its algebra on values that were left to the run, at any cost.
         facts.iter_mut().for_each(|fact| fact.uniform_tdim = None);
+        // An empty result needs no inputs, and tract's rewrites get its other lengths wrong.
+        if let [fact] = &facts[..]
+            && fact.shape.contains(&TDim::Val(0))
+            && !(fact.shape.is_concrete() || op.is::<MultiBroadcastTo>() || op.mints_runtime_symbols())
+        {
+            let zero = self.constant(Tensor::zero_scalar_dt(fact.datum_type)?)?;
+            return self.op(MultiBroadcastTo { shape: fact.shape.clone() }, &[zero]);
+        }
         let id = self.model.add_node(self.next_name(), op, facts)?;
         inputs.iter().enumerate().try_for_each(|(slot, &x)| self.model.add_edge(x, InletId::new(id, slot)))?;
         self.fold_node(id)?;
