@@ -66,7 +66,15 @@ impl Decoder {
         let stored = Stored::open(path.as_ref())?;
         let decoder = guard(|| match settings.lower_stored(&stored)? {
             model if graph::is_deferred(&model) => {
-                Decoder::load_whole(&stored, settings.lower(stored.import_for(&first_step(&model)?)?)?, settings)
+                let first = settings.lower(stored.import_for(&first_step(&model)?)?)?;
+                let mut decoder = Decoder::load_whole(&stored, first, settings)?;
+                // If even that graph has fixed sizes, its caches stay empty, and each step reads every token again.
+                for (at, input) in decoder.interface.inputs.iter_mut().enumerate() {
+                    if input.fact.shape.as_concrete().is_some_and(|shape| !shape.contains(&0)) {
+                        input.fact = model.input_fact(at)?.clone();
+                    }
+                }
+                Ok(decoder)
             }
             model if !takes_any_step(&model)? => Decoder::load_whole(&stored, model, settings),
             model => Decoder::new(model, settings),

@@ -231,7 +231,7 @@ impl Settings {
             Device::Gpu => crate::gpu::place(&mut model, &crate::gpu::Gpu::shared()?)?,
         }
         model.optimize()?;
-        passes::each_graph(&mut model, &mut passes::undo_integer_squares)?;
+        passes::each_graph(&mut model, &mut passes::mend_optimized)?;
         Ok(model)
     }
 

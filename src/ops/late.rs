@@ -1,7 +1,8 @@
-//! Ops whose parameters are symbolic, and become numbers only in a run.
+//! Ops that learn or check their numbers only in a run.
 
 use super::op;
 use tract_core::internal::*;
+use tract_core::ops::array::Gather;
 
 /// Another op, hidden from tract's optimizer. It is given numbers for its symbolic inputs, and is the origin of no symbol.
 #[derive(Clone, Debug, PartialEq)]
@@ -120,5 +121,33 @@ impl TypedOp for Fit {
         let (mut input, mut op) = (model.outlet_fact(node.inputs[0])?.shape.clone(), self.clone());
         rule_if!(change.change_shape(&mut input, false).is_ok() && change.change_shape(&mut op.shape, false).is_ok());
         Ok(Some(AxisChangeConsequence::new(model, node, Some(Box::new(op)), change)))
+    }
+}
+
+/// tract's own, given an index that is out of range, panics or reads from the next row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CheckedGather(pub Gather);
+
+op!(CheckedGather, |_| "Gather");
+
+impl EvalOp for CheckedGather {
+    not_out_of_plan!();
+
+    fn eval(&self, ctx: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
+        let len = inputs[0].shape()[self.0.axis] as i64;
+        if let Some(index) =
+            inputs[1].try_as_plain_ram()?.as_slice::<i64>()?.iter().find(|index| !(-len..len).contains(index))
+        {
+            bail!("index {index} is out of range for a length of {len}");
+        }
+        self.0.eval(ctx, inputs)
+    }
+}
+
+impl TypedOp for CheckedGather {
+    as_op!();
+
+    fn output_facts(&self, inputs: &[&TypedFact]) -> TractResult<TVec<TypedFact>> {
+        self.0.output_facts(inputs)
     }
 }

@@ -27,7 +27,7 @@ pub use concat::Concat;
 pub use control::{Body, If, Loop, symbols_of};
 pub use dispatch::{Dispatch, Typing};
 pub use filter::{Depthwise, Filter};
-pub use late::{After, Fit, Late, Origin};
+pub use late::{After, CheckedGather, Fit, Late, Origin};
 pub use linear::{Branch, Linear, Projection};
 pub use lookup::{Lookup, row_of};
 pub use norm::Norm;

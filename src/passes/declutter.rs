@@ -4,7 +4,7 @@
 //! done when the fused graph, which is far smaller, is optimized.
 
 use super::pattern::{fact, is_f32};
-use super::shield::{shield_rounded_quotients, shield_symbolic_factors, undo_integer_squares};
+use super::shield::{shield_rounded_quotients, shield_strides, shield_symbolic_factors, undo_integer_squares};
 use tract_core::internal::*;
 use tract_core::ops::binary::TypedBinOp;
 use tract_core::ops::dummy::Dummy;
@@ -19,6 +19,7 @@ const MOST_ROUNDS: usize = 5;
 pub fn declutter(model: &mut TypedModel) -> TractResult<()> {
     shield_symbolic_factors(model)?;
     shield_rounded_quotients(model);
+    shield_strides(model);
     let (optimizer, _proofs) = (Optimizer::declutter(), model.symbols.proof_cache_session());
     let mut session = optimizer.session();
     for round in 0..MOST_ROUNDS {

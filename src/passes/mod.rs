@@ -13,7 +13,7 @@ mod wire;
 pub use find::find;
 pub use fuse::pattern;
 pub use grow::{Growing, Value};
-pub use shield::{shield_symbolic_factors, undo_integer_squares};
+pub use shield::{mend_optimized, shield_symbolic_factors};
 pub use swap::{Replacement, each_graph, each_op, graphs, swap, swap_op, weights, weights_mut};
 pub use switch::{switch, take_branch};
 pub use wire::{wire, wire_conv, wire_transposed_conv};

@@ -1,9 +1,11 @@
 //! Keeping tract's declutter away from the ops that it fails on, or would make inexact.
 
-use super::pattern::is_unary;
+use super::pattern::{fact, is_unary};
 use super::wire::wire;
-use crate::ops::Late;
+use crate::ops::{CheckedGather, Late};
 use tract_core::internal::*;
+use tract_core::ops::Downsample;
+use tract_core::ops::array::{Gather, Slice};
 use tract_core::ops::binary::TypedBinOp;
 use tract_core::ops::cast::Cast;
 use tract_core::ops::math::{Ceil, Div, Floor, Mul, Square, mul};
@@ -48,6 +50,28 @@ fn is_rounded(model: &TypedModel, node: &TypedNode, steps: usize) -> bool {
             || is_unary::<Ceil>(reader)
             || (passes && steps > 0 && is_rounded(model, reader, steps - 1))
     })
+}
+
+/// tract moves a stride in front of the slice that it follows, and fails if that has a symbolic start.
+pub fn shield_strides(model: &mut TypedModel) {
+    for id in (0..model.nodes().len()).filter(|&id| model.node(id).op_is::<Downsample>()).collect::<Vec<_>>() {
+        let before = |node: &&TypedNode| Some(model.node(node.inputs.first()?.node));
+        let mut near = std::iter::successors(Some(model.node(id)), before).take(8);
+        if near.any(|node| node.op_as::<Slice>().is_some_and(|slice| slice.start.as_i64().is_none())) {
+            model.node_mut(id).op = Box::new(Late(model.node(id).op.clone()));
+        }
+    }
+}
+
+/// Mends what tract's optimizer has left, in a graph that is about to run.
+pub fn mend_optimized(model: &mut TypedModel) -> TractResult<()> {
+    for id in 0..model.nodes().len() {
+        let node = model.node(id);
+        if let Some(gather) = node.op_as::<Gather>().filter(|_| fact(model, node.inputs[0]).is_plain()) {
+            model.node_mut(id).op = Box::new(CheckedGather(gather.clone()));
+        }
+    }
+    undo_integer_squares(model)
 }
 
 /// tract turns the product of a tensor with itself into a square, which it then cannot compute on integers.

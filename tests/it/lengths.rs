@@ -127,6 +127,15 @@ fn a_decoder_runs_a_graph_that_no_one_plan_can() {
 }
 
 #[test]
+fn an_index_past_the_end_of_a_row_does_not_read_the_next() {
+    let mut g = Graph::new(1);
+    let (x, index) = (g.input(&[3, 4], &[]), g.feed(tensor1(&[4i64]), &[]));
+    let y = g.node("Gather", &[&x, &index], vec![int("axis", 1)]);
+    let error = tract_quant::load_bytes(g.output(&y).bytes()).unwrap().run(g.inputs).unwrap_err();
+    assert!(format!("{error:#}").contains("index 4 is out of range for a length of 4"));
+}
+
+#[test]
 fn a_constant_past_the_limit_is_refused_before_it_is_made() {
     let mut g = Graph::new(1);
     let (x, shape) = (g.input(&[1], &[]), g.constant(tensor1(&[1i64 << 20, 1 << 20])));
