@@ -49,6 +49,8 @@ pub enum Movement {
         axes: Vec<usize>,
         mode: Padding,
     },
+    /// Of every length that is 1.
+    Squeeze,
     NonZero,
 }
 
@@ -122,6 +124,10 @@ impl Movement {
                 }
             }
             Movement::Pad { axes, mode } => pad(x, axes, &integers(&inputs[1])?, *mode, &inputs[2]),
+            Movement::Squeeze => Ok(x
+                .into_tensor()
+                .into_shape(&shape.iter().copied().filter(|&len| len != 1).collect::<TVec<_>>())?
+                .into()),
             Movement::NonZero => {
                 let flags = x.cast_to::<f64>()?;
                 let flags = flags.try_as_plain_ram()?.as_slice::<f64>()?;
@@ -174,6 +180,7 @@ op!(
         Movement::Tile => "DynamicTile",
         Movement::Slice { .. } => "DynamicSlice",
         Movement::Pad { .. } => "DynamicPad",
+        Movement::Squeeze => "DynamicSqueeze",
         Movement::NonZero => "NonZero",
     },
     mints: |op| op.finds_lengths
@@ -184,6 +191,11 @@ impl EvalOp for Dynamic {
 
     fn eval(&self, ctx: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
         let y = self.movement.apply(&inputs)?;
+        ensure!(
+            y.rank() == self.fact.rank(),
+            "shape {:?} loses an axis, and a rank cannot depend on the data",
+            inputs[0].shape()
+        );
         for (dim, &size) in self.fact.shape.iter().zip(y.shape()) {
             let wanted = dim.maybe_eval_to_i64(ctx.symbols).unwrap_or(size as i64);
             ensure!(wanted == size as i64, "shape {:?} has a length of {size} where {wanted} is needed", y.shape());

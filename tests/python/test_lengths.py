@@ -46,7 +46,11 @@ CASES = {
         r = Cast<to = {INT64}>(p)  t = Concat<axis = 0>(r, minus)  f = Reshape(x, t)  y = MatMul(f, w)""",
         [[(2, 3, 32)], [(1, 1, 32)]],
     ),
-    "int32 lengths as a result": ("float[a, b] x", f"s = Shape(x)  n = Cast<to = {INT32}>(s)  y = Mul(n, n)", [[(2, 3)]]),
+    "int32 lengths as a result": (
+        "float[a, b] x",
+        f"s = Shape(x)  n = Cast<to = {INT32}>(s)  y = Mul(n, n)",
+        [[(2, 3)]],
+    ),
     "slices that pass the end": ("float[t] x", "y = Slice(x, one, eight)", [[(20,)], [(8,)], [(3,)], [(1,)], [(0,)]]),
     "an open end written as a billion": ("float[t] x", "y = Slice(x, one, billion)", [[(5,)], [(9,)]]),
     "padding to a multiple": (
@@ -57,6 +61,7 @@ CASES = {
     "padding that wraps": ("float[t] x", 'p = Concat<axis = 0>(two, eight)  y = Pad<mode = "wrap">(x, p)', [[(9,)]]),
     "a length that equals a constant": ("float[a, b] x", "s = Shape(x)  y = Equal(s, two)", [[(2, 3)], [(3, 2)]]),
     "a squeeze with no axes": ("float[n, 3, 1] x", "y = Squeeze(x)", [[(2, 3, 1)], [(1, 3, 1)]]),
+    "a squeeze of what the run finds": ("float[n] x", "at = NonZero(x)  y = Squeeze(at)", [[(5,)], [(2,)]]),
     "branches that differ in rank": ("float[b, c, 32] x", SQUEEZE_IF_ONE, [[(2, 3, 32)], [(2, 1, 32)], [(5, 1, 32)]]),
     "a length that depends on the data": (
         "float[n] x",

@@ -36,8 +36,6 @@ pub struct Entry {
     pub attributes: &'static [&'static str],
     /// How many must be there, and how many may be.
     pub inputs: [usize; 2],
-    /// The positions of optional inputs that must be left out.
-    pub refused_inputs: &'static [usize],
     pub outputs: usize,
     pub method: Method,
 }
@@ -53,12 +51,7 @@ pub const fn structural(op_type: &'static str, import: Structural) -> Entry {
 
 const fn entry(op_type: &'static str, method: Method) -> Entry {
     let opsets = [1, LATEST_OPSET];
-    Entry { domain: "", op_type, opsets, attributes: &[], inputs: [1, 1], refused_inputs: &[], outputs: 1, method }
-}
-
-/// The same, for an op that tract's own importer gets right.
-pub const fn stock(op_type: &'static str) -> Entry {
-    op(op_type, |wiring| wiring.stock())
+    Entry { domain: "", op_type, opsets, attributes: &[], inputs: [1, 1], outputs: 1, method }
 }
 
 impl Entry {
@@ -86,10 +79,6 @@ impl Entry {
         Entry { inputs: [required, most], ..self }
     }
 
-    pub const fn refused_inputs(self, refused_inputs: &'static [usize]) -> Entry {
-        Entry { refused_inputs, ..self }
-    }
-
     pub const fn outputs(self, outputs: usize) -> Entry {
         Entry { outputs, ..self }
     }
@@ -99,8 +88,7 @@ impl Entry {
         let named = |names: &[String]| (0..names.len()).filter(|&at| !names[at].is_empty()).collect::<Vec<_>>();
         let attributes = node.attribute.iter().filter_map(|attribute| self.objection(attribute));
         let absent = (0..self.inputs[0]).filter(|&at| node.input(at).is_empty());
-        let extra =
-            named(&node.input).into_iter().filter(|at| *at >= self.inputs[1] || self.refused_inputs.contains(at));
+        let extra = named(&node.input).into_iter().filter(|&at| at >= self.inputs[1]);
         let outputs = named(&node.output).into_iter().filter(|&at| at >= self.outputs);
         attributes
             .chain(absent.map(|at| format!("without input {at}")))

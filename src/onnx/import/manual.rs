@@ -25,8 +25,7 @@ fn row(entry: &Entry) -> String {
         [first, LATEST_OPSET] => format!("from {first}"),
         [first, last] => range(first as usize, last as usize),
     };
-    let refused = entry.refused_inputs.iter().map(|at| format!(", not {at}"));
-    let inputs = range(entry.inputs[0], entry.inputs[1]) + &refused.collect::<String>();
+    let inputs = range(entry.inputs[0], entry.inputs[1]);
     let attributes = entry.attributes.iter().map(attribute).collect::<Vec<_>>().join(", ");
     format!("| {} | {opsets} | {inputs} | {} | {attributes} |", entry.op_type, range(1, entry.outputs))
 }

@@ -106,15 +106,13 @@ fn squeeze(wiring: &mut Wiring) -> TractResult<TVec<OutletId>> {
     let mut axes = listed_axes(wiring, |_| shape.len())?.unwrap_or_default();
     axes.dedup();
     if axes.is_empty() {
-        for (at, dim) in shape.iter().enumerate() {
-            axes.extend(
-                wiring
-                    .sizes
-                    .decide_equal(dim, &one)
-                    .context("the rank of its result depends on the data")?
-                    .then_some(at),
-            );
+        let lone: Vec<Option<bool>> = shape.iter().map(|dim| wiring.sizes.decide_equal(dim, &one)).collect();
+        if lone.contains(&None) {
+            // A length that the run finds is taken to stay, and the run checks that it does.
+            let kept = shape.into_iter().zip(lone).filter(|(_, lone)| *lone != Some(true)).map(|(dim, _)| Some(dim));
+            return Ok(tvec!(wiring.dynamic(Movement::Squeeze, &[x], kept.collect())?));
         }
+        axes.extend((0..lone.len()).filter(|&at| lone[at] == Some(true)));
     }
     axes.iter().for_each(|&at| shape[at] = one.clone());
     let x = wiring.fit(x, &shape)?;
