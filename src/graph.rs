@@ -91,14 +91,6 @@ pub fn pasts(model: &TypedModel) -> Vec<Past> {
     model.outputs.iter().enumerate().filter_map(past).collect()
 }
 
-/// For each output, whether it is a KV cache. A first step's has no past to grow, and is known by the
-/// name that exporters give it.
-pub fn caches(model: &TypedModel) -> Vec<bool> {
-    let pasts = pasts(model);
-    let names = output_names(model).into_iter().enumerate();
-    names.map(|(output, name)| name.starts_with("present") || pasts.iter().any(|past| past.output == output)).collect()
-}
-
 /// The multiply-adds of a node.
 pub fn macs(model: &TypedModel, node: &TypedNode, symbols: &SymbolValues) -> u64 {
     let costs = model.node_input_facts(node.id).and_then(|facts| node.op.cost(&facts)).unwrap_or_default();

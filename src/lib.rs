@@ -83,7 +83,7 @@ mod quantize;
 pub mod samples;
 
 #[cfg(feature = "quantize")]
-pub use calibrate::{Comparison, SiteDamage, compare};
+pub use calibrate::{CheckedInputs, Comparison, SiteDamage, compare};
 pub use decoder::{Decoder, Sampler};
 pub use format::Format;
 pub use graph::{Signature, inner_graph, input_names, output_names};

@@ -1,10 +1,11 @@
 //! Comparing a model with a reference, output by output and site by site.
 
+use super::check::{CheckedInputs, Findings};
 use super::damage::damages;
-use super::draw::checks_only;
-use super::rig::Rig;
-use super::room::{Room, usual_limit};
-use crate::evaluate::{OutputError, Tally, worst_error};
+use super::graph::CalibrationGraph;
+use super::memory::{MemoryBudget, usual_limit};
+use super::select::{read_samples, select_checks, settle};
+use crate::evaluate::{Measures, OutputError, Tally, describe, worst_error};
 use crate::graph::{guard, input_names, output_names};
 use crate::passes::Replacement;
 use crate::progress::Progress;
@@ -19,13 +20,19 @@ use tract_core::internal::*;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
+    /// How close the model is, in plain words.
+    pub verdict: String,
+    /// On the kind of input with the largest error.
     pub outputs: Vec<OutputError>,
     /// That of the worst output that is judged.
     pub error: f64,
     pub inputs: Origin,
     pub samples: usize,
+    /// Each kind of input apart.
+    pub checks: Vec<CheckedInputs>,
     /// The weights that the model has quantized and the reference has in float, in the graph's order.
     pub sites: Vec<SiteDamage>,
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -52,38 +59,73 @@ pub fn compare(
     progress: &dyn Progress,
 ) -> TractResult<Comparison> {
     let paths = [reference.as_ref(), model.as_ref()];
-    let [reference, model] = [Stored::open(paths[0])?, Stored::open(paths[1])?];
+    let [reference, model] = [Stored::open(paths[0])?.with_fixed_seeds(), Stored::open(paths[1])?.with_fixed_seeds()];
     let (sites, other_sites) = guard(|| Ok((reference.sites()?, model.sites()?)))?;
-    let room = Room::within(usual_limit(), &sites).unwrap_or(Room { frugal: true, ..Room::AMPLE });
-    let cannot_run = |path: &Path| format!("cannot run {}", path.display());
-    let rig =
-        guard(|| Rig::new(reference.import()?, settings, &source.dims, room)).with_context(|| cannot_run(paths[0]))?;
-    let expected = guard(|| rig.settings.plan(rig.lowered.clone(), &RunOptions::default()))
-        .with_context(|| cannot_run(paths[0]))?;
+    let memory =
+        MemoryBudget::within(usual_limit(), &sites).unwrap_or(MemoryBudget { frugal: true, ..MemoryBudget::AMPLE });
+    let (cannot_run, source) = (|path: &Path| format!("cannot run {}", path.display()), source.beside(paths[0]));
+    let mut graph =
+        guard(|| CalibrationGraph::new(reference.import()?, settings, memory)).with_context(|| cannot_run(paths[0]))?;
+    let expected = match memory.frugal {
+        true => guard(|| graph.settings.plan(graph.lowered.clone(), &RunOptions::default())),
+        false => graph.settings.load_stored(&reference),
+    };
+    let expected = expected.with_context(|| cannot_run(paths[0]))?;
     let found = settings.load_stored(&model).with_context(|| cannot_run(paths[1]))?;
     let inputs = positions("input", &input_names(found.model()), &input_names(expected.model()), paths[0])?;
     let outputs = positions("output", &output_names(expected.model()), &output_names(found.model()), paths[1])?;
+    graph.state(&source)?;
+    settle(
+        &mut graph,
+        &|inputs| inputs.map_or_else(|| reference.import(), |inputs| reference.import_for(inputs)),
+        &source,
+        None,
+    )?;
 
-    let source = source.beside(paths[0]);
-    let samples: Samples = match &source.path {
-        Some(path) => source.read(path, &rig.interface, false)?,
-        None => Box::new(guard(|| checks_only(&rig, &source))?.into_iter().map(Ok)),
-    };
-    progress.stage("comparing", samples.size_hint().0 as u64);
-    let (mut tally, mut states, mut probes, mut count) =
-        (Tally::new(&rig.lowered), [expected.spawn()?, found.spawn()?], vec![], 0);
-    for sample in samples {
-        let sample = sample?;
-        let reordered =
-            Sample { name: sample.name.clone(), inputs: inputs.iter().map(|&at| sample.inputs[at].clone()).collect() };
-        let results = reordered.run(&mut states[1])?;
-        tally.add(&sample.run(&mut states[0])?, &outputs.iter().map(|&at| results[at].clone()).collect::<Vec<_>>())?;
-        if probes.len() < PROBES {
-            probes.extend(sample.split(&rig.interface, PROBES)?);
+    let (pool, mut notes) = (settings.pool()?, vec![]);
+    let kinds: Vec<(String, Measures, Samples)> = match &source.path {
+        Some(path) => {
+            vec![("real samples".into(), Measures::CEILING, read_samples(&graph, &source, path, false, &mut notes)?)]
         }
-        count += 1;
-        progress.advance(1);
+        None => {
+            let selection = guard(|| pool.install(|| select_checks(&graph, &source)))?;
+            ensure!(
+                !selection.checks.is_empty(),
+                "no generated input brings the outputs of {} to life; give real samples",
+                paths[0].display()
+            );
+            notes = selection.notes;
+            selection
+                .checks
+                .into_iter()
+                .map(|check| (check.inputs, check.ceiling, Box::new(check.samples.into_iter().map(Ok)) as Samples))
+                .collect()
+        }
+    };
+    progress.stage("comparing", kinds.iter().map(|kind| kind.2.size_hint().0 as u64).sum());
+    let (described, mut probes, mut results) = (describe(&graph.lowered)?, vec![], vec![]);
+    for (kind, ceiling, samples) in kinds {
+        let (mut tally, mut count) = (Tally::new(&described), 0);
+        for sample in samples {
+            let sample = sample?;
+            let reordered = Sample {
+                name: sample.name.clone(),
+                inputs: inputs.iter().map(|&at| sample.inputs[at].clone()).collect(),
+            };
+            let results = reordered.run(&mut found.spawn()?)?;
+            tally.add(
+                &sample.run(&mut expected.spawn()?)?,
+                &outputs.iter().map(|&at| results[at].clone()).collect::<Vec<_>>(),
+            )?;
+            if probes.len() < PROBES && graph.takes(&sample) {
+                probes.extend(sample.split(&graph.interface, PROBES)?);
+            }
+            count += 1;
+            progress.advance(1);
+        }
+        results.push((kind, count, ceiling, tally.finish()));
     }
+    let findings = Findings::new(source.origin(), results);
 
     let twins: Vec<Option<&Site>> = sites.iter().map(|site| quantized_twin(site, &other_sites)).collect();
     let replace = |(site, twin): (&Site, &Option<&Site>)| {
@@ -93,13 +135,21 @@ pub fn compare(
         })
     };
     let replacements: Vec<_> = sites.iter().zip(&twins).map(replace).collect();
-    let damages = guard(|| settings.pool()?.install(|| damages(&rig, &probes, &replacements, true, progress)))?;
+    let damages = guard(|| pool.install(|| damages(&graph, &probes, graph.effort().sqrt(), &replacements, progress)))?;
     let describe = |((site, twin), damage): ((&Site, Option<&Site>), f64)| {
         let node = site.users.first().cloned().unwrap_or_default();
         Some(SiteDamage { name: site.name.clone(), node, format: twin?.format_name(), bytes: twin?.bytes, damage })
     };
-    let (outputs, sites) = (tally.finish(), sites.iter().zip(twins).zip(damages).filter_map(describe).collect());
-    Ok(Comparison { error: worst_error(&outputs), outputs, inputs: source.origin(), samples: count, sites })
+    Ok(Comparison {
+        verdict: findings.verdict(),
+        error: worst_error(&findings.outputs),
+        inputs: findings.origin,
+        samples: findings.samples(),
+        outputs: findings.outputs,
+        checks: findings.checks,
+        sites: sites.iter().zip(twins).zip(damages).filter_map(describe).collect(),
+        notes,
+    })
 }
 
 /// Where each of `names` is in `among`, the inputs or outputs of the model at `path`.

@@ -8,7 +8,9 @@ use tract_core::ops::konst::Const;
 pub struct Pass {
     /// By node.
     values: Vec<Option<TVec<TValue>>>,
-    symbols: SymbolValues,
+    pub symbols: SymbolValues,
+    /// Nodes whose values are given, whatever they would compute.
+    pub held: Vec<(usize, TValue)>,
 }
 
 impl Pass {
@@ -19,7 +21,7 @@ impl Pass {
             .iter()
             .zip(&sample.inputs)
             .for_each(|(input, value)| values[input.node] = Some(tvec!(value.clone())));
-        Pass { values, symbols }
+        Pass { values, symbols, held: vec![] }
     }
 
     pub fn value(&self, model: &TypedModel, outlet: OutletId) -> TractResult<TValue> {
@@ -37,6 +39,12 @@ impl Pass {
 
     pub fn outputs(&self, model: &TypedModel) -> TractResult<TVec<TValue>> {
         model.outputs.iter().map(|&output| self.value(model, output)).collect()
+    }
+
+    /// Whether a node's values have the same shapes here as in `other`.
+    pub fn has_shapes_of(&self, other: &Pass, node: usize) -> bool {
+        let [own, other] = [self, other].map(|pass| pass.values[node].iter().flatten().map(|value| value.shape()));
+        own.eq(other)
     }
 
     /// Computes `node` with `op`. The values of the nodes in `done` are not needed after that.
@@ -58,7 +66,12 @@ impl Pass {
             Some(mut state) => state.eval(&context, op.as_op(), inputs),
             None => op.eval(&context, inputs),
         };
-        let outputs = outputs.with_context(|| format!("evaluating {node}"))?;
+        let mut outputs = outputs.with_context(|| format!("evaluating {node}"))?;
+        if let Some((_, value)) =
+            self.held.iter().find(|(id, value)| *id == node.id && value.shape() == outputs[0].shape())
+        {
+            outputs[0] = value.clone();
+        }
         // Some ops make a length that no input has.
         for (dim, &len) in
             node.outputs.iter().zip(&outputs).flat_map(|(output, value)| output.fact.shape.iter().zip(value.shape()))

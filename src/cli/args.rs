@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use tract_quant::kernels::Kernel;
 use tract_quant::prelude::TractResult;
+use tract_quant::samples::InputRole;
 use tract_quant::{Device, Format, Settings};
 
 /// Quantize ONNX models to 4 bits, and run them fast
@@ -114,7 +115,7 @@ pub struct Quantize {
     /// Store every weight that can be as q4_0, q8_0, or an integer scheme such as int4-block64-asym [default: q4_0 but for the few that cannot bear it]
     #[arg(long = "type", value_name = "TYPE", value_parser = block_format)]
     pub format: Option<Format>,
-    /// An .npz file, a text file, a folder of .npz files or images, or `none` to run no model [default: generated inputs]
+    /// An .npz, .npy or text file, a folder of arrays or images, or `none` to run no model [default: generated inputs]
     #[arg(long, value_name = "SAMPLES")]
     pub calibrate: Option<PathBuf>,
     /// Give the weights or nodes whose names match PATTERN, with * and ?, a format: one of --type, or f32
@@ -123,7 +124,7 @@ pub struct Quantize {
     /// The most that the output may take, such as 20MB or 16MiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub max_size: Option<usize>,
-    /// The most error to allow: KL divergence for logits, relative error for other outputs
+    /// The most error to allow: KL divergence for logits, the share changed for labels, relative error for other outputs
     #[arg(long, value_name = "E", value_parser = non_negative)]
     pub max_error: Option<f64>,
     /// About the most memory that calibrating may take [default: three quarters of the machine's]
@@ -170,7 +171,7 @@ pub struct Compare {
     /// An .npz file, a text file, or a folder of .npz files or images [default: generated inputs]
     #[arg(short, long, value_name = "SAMPLES")]
     pub input: Option<PathBuf>,
-    /// Exit with 1 past this error: KL divergence for logits, relative error for other outputs
+    /// Exit with 1 past this error: KL divergence for logits, the share changed for labels, relative error for other outputs
     #[arg(long, value_name = "E", value_parser = non_negative)]
     pub max_error: Option<f64>,
     /// Write a page that plots error and bytes by weight
@@ -229,6 +230,12 @@ pub struct Inputs {
     /// The size of a symbolic dimension in generated inputs
     #[arg(long, value_name = "NAME=N", value_parser = pair::<usize>)]
     pub dim: Vec<(String, usize)>,
+    /// What an input is for, if the graph does not show it: tokens, positions, mask, lengths, zeros, image, audio, spectrogram or numbers
+    #[arg(long, value_name = "INPUT=ROLE", value_parser = pair::<InputRole>)]
+    pub role: Vec<(String, InputRole)>,
+    /// The values that an input takes, such as pixels=0..255, or its one value, such as rate=16000
+    #[arg(long, value_name = "INPUT=LOW..HIGH", value_parser = range)]
+    pub range: Vec<(String, [f32; 2])>,
     /// For text samples [default: tokenizer.json beside the model]
     #[arg(long, value_name = "FILE")]
     pub tokenizer: Option<PathBuf>,
@@ -304,6 +311,15 @@ fn approach(name: &str) -> Result<String, String> {
 fn pair<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {
     let (name, value) = text.rsplit_once('=').ok_or("it has no `=`")?;
     Ok((name.into(), value.trim().parse().map_err(|error: T::Err| error.to_string())?))
+}
+
+fn range(text: &str) -> Result<(String, [f32; 2]), String> {
+    let (name, bounds) = pair::<String>(text)?;
+    let (low, high) = bounds.split_once("..").unwrap_or((&bounds, &bounds));
+    match [low, high].map(|bound| bound.trim().parse::<f32>().ok().filter(|bound| bound.is_finite())) {
+        [Some(low), Some(high)] if low <= high => Ok((name, [low, high])),
+        _ => Err("use a number, or LOW..HIGH with the lower first".into()),
+    }
 }
 
 fn non_negative(text: &str) -> Result<f64, String> {

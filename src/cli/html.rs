@@ -1,6 +1,6 @@
 //! A comparison as one page, with no script and nothing to fetch.
 
-use super::tables::{OUTPUT_HEADER, bytes, output_row, percent, printable, verdict};
+use super::tables::{OUTPUT_HEADER, bytes, output_row, percent, printable, worst_first};
 use std::path::Path;
 use tract_quant::{Comparison, SiteDamage};
 
@@ -52,8 +52,11 @@ pub fn page(comparison: &Comparison, reference: &Path, model: &Path) -> String {
             escape(&site.format)
         )
     };
-    let (sites, header, verdict) =
-        (comparison.sites.iter().map(row).collect::<String>(), cells("th", &OUTPUT_HEADER), verdict(comparison));
+    let (sites, header, verdict) = (
+        worst_first(comparison).into_iter().map(row).collect::<String>(),
+        cells("th", &OUTPUT_HEADER),
+        escape(&comparison.verdict),
+    );
     format!(
         r#"<!doctype html>
 <html lang="en">
@@ -62,11 +65,11 @@ pub fn page(comparison: &Comparison, reference: &Path, model: &Path) -> String {
 <title>{model} against {reference}</title>
 <style>{STYLE}</style>
 <h1>{model} against {reference}</h1>
-<p>The error is {verdict}.</p>
+<p>{verdict}</p>
 <table><thead><tr>{header}</tr></thead><tbody>
 {outputs}</tbody></table>
 <h2>Error and bytes by weight</h2>
-<p>In the graph's order. A weight's damage is the error of the reference with that one weight replaced.</p>
+<p>The worst come first. A weight's damage is the error of the reference with that one weight replaced.</p>
 <table><thead><tr><th>node and weight</th><th>format</th><th>share of damage</th><th>size</th></tr></thead><tbody>
 {sites}</tbody></table>
 </html>

@@ -93,7 +93,8 @@ fn locate(model: &Path, companions: &[&str], bars: &Bars) -> TractResult<PathBuf
 }
 
 fn source(path: &Option<PathBuf>, inputs: &args::Inputs) -> Source {
-    Source { path: path.clone(), dims: inputs.dim.clone(), tokenizer: inputs.tokenizer.clone(), beside: None }
+    let (dims, roles, ranges) = (inputs.dim.clone(), inputs.role.clone(), inputs.range.clone());
+    Source { path: path.clone(), dims, roles, ranges, tokenizer: inputs.tokenizer.clone(), beside: None }
 }
 
 fn quantize(args: &args::Quantize, bars: &Bars) -> TractResult<Outcome> {
@@ -108,6 +109,8 @@ fn quantize(args: &args::Quantize, bars: &Bars) -> TractResult<Outcome> {
         max_error: args.max_error,
         max_memory: args.max_memory,
         dims: args.inputs.dim.clone(),
+        roles: args.inputs.role.clone(),
+        ranges: args.inputs.range.clone(),
         tokenizer: args.inputs.tokenizer.clone(),
         dry_run: args.dry_run,
         settings: args.machine.settings()?,
@@ -120,6 +123,11 @@ fn quantize(args: &args::Quantize, bars: &Bars) -> TractResult<Outcome> {
     (json["peak_rss_bytes"], json["seconds"]) = (json!(peak), json!(seconds));
     Ok(Outcome {
         warnings: report.notes.clone(),
+        failure: report.problem.as_ref().map(|problem| {
+            format!(
+                "this runtime cannot run the model, so the result is unchecked and of use only in another: {problem}"
+            )
+        }),
         ..Outcome::new(json, tables::report(&report, args.dry_run, peak, seconds))
     })
 }
@@ -134,7 +142,8 @@ fn run(args: &args::Run, bars: &Bars) -> TractResult<Outcome> {
     } else {
         format!("wrote {} files in {}", files.len(), args.output.display())
     };
-    Ok(Outcome::new(json!({ "files": files }), text))
+    let warnings = samples::unused_by_run(&args.input)?.into_iter().collect();
+    Ok(Outcome { warnings, ..Outcome::new(json!({ "files": files }), text) })
 }
 
 fn compare(args: &args::Compare, bars: &Bars) -> TractResult<Outcome> {
@@ -151,7 +160,11 @@ fn compare(args: &args::Compare, bars: &Bars) -> TractResult<Outcome> {
     }
     let past = args.max_error.filter(|&limit| comparison.error > limit);
     let failure = past.map(|limit| format!("the error of {:.4} is past --max-error {limit}", comparison.error));
-    Ok(Outcome { failure, ..Outcome::new(json!(comparison), tables::comparison(&comparison)) })
+    Ok(Outcome {
+        failure,
+        warnings: comparison.notes.clone(),
+        ..Outcome::new(json!(comparison), tables::comparison(&comparison))
+    })
 }
 
 fn bench(args: &args::Bench, bars: &Bars) -> TractResult<Outcome> {

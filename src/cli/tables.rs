@@ -2,9 +2,10 @@
 
 use comfy_table::{Table, presets};
 use std::collections::BTreeMap;
+pub use tract_quant::evaluate::figure;
 use tract_quant::evaluate::{OpTime, OutputError};
 use tract_quant::samples::Origin;
-use tract_quant::{Comparison, Inspection, Report, Settings, Signature, WeightInfo};
+use tract_quant::{CheckedInputs, Comparison, Inspection, Report, Settings, Signature, SiteDamage, WeightInfo};
 
 /// A model's names are text, and must not move the cursor or change the terminal's state.
 pub fn printable(text: &str) -> String {
@@ -31,10 +32,6 @@ pub fn bytes(count: usize) -> String {
         count @ 1e3.. => format!("{:.1} kB", count / 1e3),
         count => format!("{count} B"),
     }
-}
-
-pub fn figure(value: f64) -> String {
-    if value != 0.0 && value.abs() < 1e-3 { format!("{value:.2e}") } else { format!("{value:.4}") }
 }
 
 pub fn percent(share: f64) -> String {
@@ -65,11 +62,10 @@ fn sections(parts: impl IntoIterator<Item = Option<String>>) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }
 
-fn describe_error(output: &OutputError) -> String {
-    match output.kl.zip(output.top1) {
-        Some((kl, top1)) => format!("{} KL, and the same top choice {} of the time", figure(kl), percent(top1)),
-        None => format!("{} relative", figure(output.relative_error)),
-    }
+/// The error on each kind of input, if there are several.
+fn checks(checks: &[CheckedInputs]) -> Option<String> {
+    let rows = checks.iter().map(|check| [check.inputs.clone(), check.samples.to_string(), figure(check.error)]);
+    (checks.len() > 1).then(|| table(Some(["generated inputs", "samples", "error"]), rows))
 }
 
 /// A dry run lists every weight. Otherwise only those with a reason are listed.
@@ -82,10 +78,6 @@ pub fn report(report: &Report, dry_run: bool, peak: Option<u64>, seconds: f64) -
     let mut counts: Vec<_> = counts.into_iter().collect();
     counts.sort_by_key(|count| std::cmp::Reverse(count.1));
     let counts: Vec<String> = counts.iter().map(|(format, count)| format!("{count} {format}")).collect();
-    let worst = report.outputs.iter().filter(|output| output.judged).max_by(|a, b| a.error().total_cmp(&b.error()));
-    let error = worst
-        .zip(report.inputs)
-        .map(|(worst, inputs)| format!("{}, on held-out {} inputs", describe_error(worst), origin(inputs)));
     let speed = report
         .float_ms
         .zip(report.quantized_ms)
@@ -110,13 +102,15 @@ pub fn report(report: &Report, dry_run: bool, peak: Option<u64>, seconds: f64) -
             )),
         ),
         ("shards", report.shards.map(|shards| shards.to_string())),
-        ("error", Some(error.unwrap_or("not checked".into()))),
+        ("error", Some(report.error.map_or("not checked".into(), figure))),
         ("speed", speed),
         ("memory", peak.map(|peak| format!("{} at most while quantizing", bytes(peak as usize)))),
         ("time", Some(format!("{seconds:.1} s"))),
         ("wrote", Some(if dry_run { "nothing: this is a dry run".into() } else { files.join(", ") })),
     ];
     sections([
+        Some(printable(&report.verdict)),
+        checks(&report.checks),
         (!listed.is_empty()).then(|| table(Some(["weight", "op", "shape", "format", "size", "reason"]), rows)),
         Some(facts(summary.into_iter().filter_map(|(name, value)| Some((name, value?))))),
     ])
@@ -138,31 +132,42 @@ pub fn inspection(inspection: &Inspection) -> String {
         inspection.tensors.iter().map(|weight| weight_row(weight, weight.activations.unwrap_or_default().into()));
     let macs = match (inspection.quantized_macs_share, &inspection.problem) {
         (Some(share), _) => format!("{} of those with a weight are quantized", percent(share)),
-        (None, Some(problem)) => format!("unknown, as the model cannot be run: {problem}"),
+        (None, Some(_)) => "unknown".into(),
+        (None, None) if inspection.deferred.is_some() => "unknown until the model is run".into(),
         (None, None) => "none with a weight".into(),
     };
     let size =
         format!("{}, of which {} is quantized", bytes(inspection.bytes), percent(inspection.quantized_bytes_share));
+    let problems =
+        if inspection.unsupported.is_empty() { inspection.problem.as_slice() } else { &inspection.unsupported };
+    let problems: String = problems.iter().map(|problem| format!("\n  {}", printable(problem))).collect();
     sections([
+        (!problems.is_empty()).then(|| format!("This runtime cannot run the model:{problems}")),
         signatures("input", &inspection.inputs),
         signatures("output", &inspection.outputs),
         (!inspection.metadata.is_empty()).then(|| table(Some(["metadata", ""]), metadata)),
         (!inspection.tensors.is_empty())
             .then(|| table(Some(["weight", "op", "shape", "format", "size", "activations"]), weights)),
-        Some(facts([
-            ("format", inspection.opset.map_or(inspection.format.into(), |opset| format!("ONNX, opset {opset}"))),
-            ("size", size),
-            ("multiply-adds", macs),
-        ])),
+        Some(facts(
+            [
+                ("format", inspection.opset.map_or(inspection.format.into(), |opset| format!("ONNX, opset {opset}"))),
+                ("size", size),
+                ("multiply-adds", macs),
+            ]
+            .into_iter()
+            .chain(inspection.deferred.iter().map(|reason| ("typed", format!("for each size of input, as {reason}")))),
+        )),
     ])
 }
 
-pub const OUTPUT_HEADER: [&str; 6] = ["output", "relative error", "cosine", "largest difference", "top-1", "KL"];
+pub const OUTPUT_HEADER: [&str; 7] =
+    ["output", "error", "relative error", "cosine", "largest difference", "top-1", "KL"];
 
-pub fn output_row(output: &OutputError) -> [String; 6] {
+pub fn output_row(output: &OutputError) -> [String; 7] {
     let (top1, kl) = (output.top1.map(percent).unwrap_or_default(), output.kl.map(figure).unwrap_or_default());
     [
         output.name.clone(),
+        if output.judged { figure(output.error()) } else { "not judged".into() },
         figure(output.relative_error),
         format!("{:.5}", output.cosine),
         figure(output.max_abs_error),
@@ -171,23 +176,25 @@ pub fn output_row(output: &OutputError) -> [String; 6] {
     ]
 }
 
-pub fn verdict(comparison: &Comparison) -> String {
-    let plural = if comparison.samples == 1 { "" } else { "s" };
-    format!("{} on {} {} sample{plural}", figure(comparison.error), comparison.samples, origin(comparison.inputs))
+/// The weights that do the most damage come first.
+pub fn worst_first(comparison: &Comparison) -> Vec<&SiteDamage> {
+    let mut sites: Vec<_> = comparison.sites.iter().collect();
+    sites.sort_by(|a, b| b.damage.total_cmp(&a.damage));
+    sites
 }
 
 pub fn comparison(comparison: &Comparison) -> String {
-    let (mut sites, total): (Vec<_>, f64) =
-        (comparison.sites.iter().collect(), comparison.sites.iter().map(|site| site.damage).sum());
-    sites.sort_by(|a, b| b.damage.total_cmp(&a.damage));
+    let (sites, total) = (worst_first(comparison), comparison.sites.iter().map(|site| site.damage).sum::<f64>());
     let worst = sites
         .iter()
         .take(8)
         .map(|site| [site.name.clone(), site.node.clone(), site.format.clone(), percent(site.damage / total)]);
     sections([
+        Some(printable(&comparison.verdict)),
+        checks(&comparison.checks),
         Some(table(Some(OUTPUT_HEADER), comparison.outputs.iter().map(output_row))),
         (total > 0.0).then(|| table(Some(["weight", "node", "format", "share of damage"]), worst)),
-        Some(facts([("error", verdict(comparison))])),
+        Some(facts([("error", figure(comparison.error))])),
     ])
 }
 

@@ -1,154 +1,146 @@
-//! The distance between two models' outputs, summed over samples.
+//! The distance between two models' outputs, and what it means.
 
-use crate::decoder::arg_max;
-use crate::graph::{caches, output_names};
-use crate::ops::floats;
 use serde::Serialize;
-use tract_core::internal::*;
-use tract_quant_kernels::Kernel;
-use tract_quant_kernels::rows::divergence;
+
+/// What an output was taken to be, which decides what its error is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OutputKind {
+    /// The error is the KL divergence.
+    Logits,
+    /// The KL divergence and, for a sequence, the relative error if that is larger.
+    Probabilities,
+    /// The share that changed.
+    Labels,
+    /// The relative error. The cosine says more of how a search will rank.
+    Embedding,
+    /// The relative error.
+    Values,
+}
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct OutputError {
     pub name: String,
+    pub kind: OutputKind,
     /// The L2 norm of the difference over that of the reference.
     pub relative_error: f64,
     pub cosine: f64,
     pub max_abs_error: f64,
-    /// For logits, the share of rows whose largest value is in the same place.
+    /// For logits and probabilities, the share of rows whose largest value is in the same place. For labels, the share
+    /// that are equal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub top1: Option<f64>,
-    /// For logits, the mean KL divergence of a row, in nats.
+    /// For logits and probabilities, the mean KL divergence of a row, in nats.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kl: Option<f64>,
     /// Whether it counts towards the model's error.
     pub judged: bool,
-    /// A measure that adds up over sites, and varies little from sample to sample.
+    #[serde(flatten)]
+    pub measures: Measures,
+    /// A measure that adds up over sites, and varies little from sample to sample. Zero if the output does not rank.
     #[serde(skip)]
-    damage: f64,
+    pub(super) damage: f64,
 }
 
-impl OutputError {
-    /// KL divergence for logits, and relative error for any other output.
-    pub fn error(&self) -> f64 {
-        self.kl.unwrap_or(self.relative_error)
+/// The ways in which an output can be off. Those that do not apply to it are zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Measures {
+    /// The KL divergence of the softmax or, if larger and the logits may be read so, of the sigmoids.
+    pub divergence: f64,
+    /// The relative error: of the small channels alone if that is larger, and for a head, about each row's mean.
+    pub distance: f64,
+    /// The share of labels that changed, or of rows that only one of the outputs has.
+    pub changed: f64,
+}
+
+impl Measures {
+    /// The most that is taken for close on real inputs.
+    pub(crate) const CEILING: Measures = Measures { divergence: 0.15, distance: 0.25, changed: 0.1 };
+    /// A model is unsure of made-up images, sounds and encoder states, and diverges about twice as far on them as on real ones.
+    pub(crate) const SYNTHETIC_CEILING: Measures = Measures { divergence: 0.3, distance: 0.25, changed: 0.3 };
+
+    pub(crate) fn with_damage_times(&self, factor: f64) -> Measures {
+        Measures {
+            divergence: self.divergence * factor,
+            distance: self.distance * factor.sqrt(),
+            changed: self.changed * factor.sqrt(),
+        }
+    }
+
+    /// How many times the damage that `ceiling` allows this is. Damage goes as a divergence does, and as the square of
+    /// the other two.
+    pub(crate) fn excess(&self, ceiling: &Measures) -> f64 {
+        let ratios = [self.distance / ceiling.distance, self.changed / ceiling.changed];
+        ratios.map(|ratio| ratio * ratio).into_iter().fold(self.divergence / ceiling.divergence, f64::max)
     }
 }
 
-/// A model's error: that of its worst float output, KV caches aside.
+impl OutputError {
+    /// The largest of its [`Measures`]: KL divergence for logits, the share that changed for labels, and relative error
+    /// for any other output.
+    pub fn error(&self) -> f64 {
+        self.measures.divergence.max(self.measures.distance).max(self.measures.changed)
+    }
+
+    /// The figures that suit the output, in words.
+    pub fn summary(&self) -> String {
+        let Measures { divergence, distance, changed } = self.measures;
+        let percent = |share: f64| format!("{:.1}%", 100.0 * share);
+        let mut parts = vec![];
+        match (self.kind, self.top1) {
+            (OutputKind::Labels, Some(top1)) => parts.push(format!("{} of labels the same", percent(top1))),
+            (_, Some(top1)) => parts.extend([
+                format!("KL {}", figure(divergence)),
+                format!("the same top choice {} of the time", percent(top1)),
+            ]),
+            (OutputKind::Embedding, _) => parts.push(format!("cosine {:.4}", self.cosine)),
+            _ if divergence > distance => parts.push(format!("KL {}", figure(divergence))),
+            _ => {}
+        }
+        if distance > 0.0 || parts.is_empty() {
+            parts.push(format!("relative error {}", figure(distance)));
+        }
+        if changed > 0.0 && self.kind != OutputKind::Labels {
+            parts.push(format!("length off by {}", percent(changed)));
+        }
+        parts.join(", ")
+    }
+}
+
+/// An error to four places, or with an exponent if it is smaller.
+pub fn figure(value: f64) -> String {
+    if value != 0.0 && value.abs() < 1e-3 { format!("{value:.2e}") } else { format!("{value:.4}") }
+}
+
+/// The judged output with the largest error.
+pub fn worst_output(outputs: &[OutputError]) -> Option<&OutputError> {
+    outputs.iter().filter(|output| output.judged).max_by(|a, b| a.error().total_cmp(&b.error()))
+}
+
+/// A model's error: that of its worst output, KV caches aside.
 pub fn worst_error(outputs: &[OutputError]) -> f64 {
-    outputs.iter().filter(|output| output.judged).map(OutputError::error).fold(0.0, f64::max)
+    worst_output(outputs).map_or(0.0, OutputError::error)
 }
 
 /// The damage of the worst output: a KL divergence, or a squared relative error.
 pub(crate) fn worst_damage(outputs: &[OutputError]) -> f64 {
-    outputs.iter().filter(|output| output.judged).map(|output| output.damage).fold(0.0, f64::max)
+    outputs.iter().map(|output| output.damage).fold(0.0, f64::max)
 }
 
-/// The temperature at which a classifier's damage is measured. A few confident predictions show changes
-/// along a few directions only, and would rank sites, or two roundings of a model, by luck.
-const SOFT: f32 = 3.0;
-
-#[derive(Clone, Debug)]
-pub struct Tally {
-    kernel: Kernel,
-    outputs: Vec<Sums>,
+/// How many times the damage that `ceiling` allows the worst output has.
+pub(crate) fn worst_excess(outputs: &[OutputError], ceiling: &Measures) -> f64 {
+    outputs.iter().filter(|output| output.judged).map(|output| output.measures.excess(ceiling)).fold(0.0, f64::max)
 }
 
-#[derive(Clone, Debug, Default)]
-struct Sums {
-    name: String,
-    judged: bool,
-    logits: bool,
-    /// Of reference², other², their product, and their difference².
-    moments: [f64; 4],
-    largest: f64,
-    rows: f64,
-    kl: f64,
-    soft_kl: f64,
-    agreed: f64,
-}
-
-/// Float outputs other than caches are judged. A model that has none is judged on all it has.
-pub fn judged_outputs(model: &TypedModel) -> Vec<usize> {
-    let (caches, all) = (caches(model), 0..model.outputs.len());
-    let is = |at: usize, kind: fn(&DatumType) -> bool| model.output_fact(at).is_ok_and(|fact| kind(&fact.datum_type));
-    let floats: Vec<usize> = all.clone().filter(|&at| !caches[at] && is(at, DatumType::is_float)).collect();
-    if floats.is_empty() { all.filter(|&at| is(at, DatumType::is_number)).collect() } else { floats }
-}
-
-impl Tally {
-    pub fn new(reference: &TypedModel) -> Tally {
-        let judged = judged_outputs(reference);
-        let sums = |(at, name): (usize, String)| {
-            // One logit has no softmax to diverge.
-            let several =
-                reference.output_fact(at).is_ok_and(|fact| fact.shape.last().is_some_and(|dim| !dim.is_one()));
-            Sums { logits: name == "logits" && several, name, judged: judged.contains(&at), ..Sums::default() }
-        };
-        Tally { kernel: Kernel::best(), outputs: output_names(reference).into_iter().enumerate().map(sums).collect() }
-    }
-
-    pub fn add(&mut self, reference: &[TValue], other: &[TValue]) -> TractResult<()> {
-        for ((sums, reference), other) in self.outputs.iter_mut().zip(reference).zip(other) {
-            if reference.shape() != other.shape() {
-                [sums.moments[3], sums.largest, sums.kl, sums.soft_kl] = [f64::INFINITY; 4];
-            } else if reference.datum_type() != DatumType::String && reference.len() > 0 {
-                let width = reference.shape().last().copied().unwrap_or(1);
-                sums.add(
-                    self.kernel,
-                    floats(&*reference.cast_to::<f32>()?)?,
-                    floats(&*other.cast_to::<f32>()?)?,
-                    width,
-                    reference.rank() < 3,
-                );
-            }
-        }
-        Ok(())
-    }
-
-    pub fn finish(&self) -> Vec<OutputError> {
-        self.outputs.iter().map(Sums::finish).collect()
-    }
-}
-
-impl Sums {
-    fn add(&mut self, kernel: Kernel, reference: &[f32], other: &[f32], width: usize, classes: bool) {
-        for (&a, &b) in reference.iter().zip(other) {
-            // Infinities and NaNs that both models give are no error.
-            if a.is_finite() || (a != b && !(a.is_nan() && b.is_nan())) {
-                let (a, b) = (f64::from(a), f64::from(b));
-                let [aa, bb, ab, dd] = self.moments;
-                self.moments = [aa + a * a, bb + b * b, ab + a * b, dd + (a - b) * (a - b)];
-                self.largest = if (a - b).abs() > self.largest { (a - b).abs() } else { self.largest };
-            }
-        }
-        for (a, b) in reference.chunks(width).zip(other.chunks(width)).filter(|_| self.logits) {
-            if !a.iter().any(|a| a.is_nan()) {
-                let (kl, soften) =
-                    (divergence(kernel, a, b), |row: &[f32]| row.iter().map(|logit| logit / SOFT).collect::<Vec<_>>());
-                self.kl += kl;
-                self.soft_kl +=
-                    if classes { divergence(kernel, &soften(a), &soften(b)) * f64::from(SOFT * SOFT) } else { kl };
-            }
-            self.agreed += f64::from(arg_max(a) == arg_max(b));
-            self.rows += 1.0;
-        }
-    }
-
-    fn finish(&self) -> OutputError {
-        let [aa, bb, ab, dd] = self.moments;
-        let bounded = |error: f64| if error.is_nan() { f64::INFINITY } else { error.max(0.0) };
-        OutputError {
-            name: self.name.clone(),
-            relative_error: if dd == 0.0 { 0.0 } else { bounded((dd / aa).sqrt()) },
-            cosine: if dd == 0.0 { 1.0 } else { ab / (aa * bb).sqrt() },
-            max_abs_error: if dd.is_nan() { f64::INFINITY } else { self.largest },
-            top1: self.logits.then(|| self.agreed / self.rows.max(1.0)),
-            kl: self.logits.then(|| bounded(self.kl / self.rows.max(1.0))),
-            judged: self.judged,
-            damage: if dd == 0.0 { 0.0 } else { bounded(if self.logits { self.soft_kl / self.rows } else { dd / aa }) },
-        }
+/// What an [excess](worst_excess) over the usual ceiling means, in plain words.
+pub(crate) fn verdict(excess: f64) -> &'static str {
+    match excess {
+        ..=0.1 => "Very close to the original",
+        ..=1.0 => "Close to the original",
+        ..=4.0 => "Noticeably different from the original",
+        _ => "Far from the original",
     }
 }

@@ -1,7 +1,7 @@
 //! From names of generators, files and tensors to problems.
 
 use super::{Distribution, Matrix, Problem, importance};
-use crate::calibrate::{Rig, Room, capture};
+use crate::calibrate::{CalibrationGraph, MemoryBudget, capture, read_samples, settle};
 use crate::checkpoint::Checkpoint;
 use crate::graph::guard;
 use crate::mapped::Mapped;
@@ -111,14 +111,22 @@ impl Sources {
             sites.iter().enumerate().filter_map(|(index, site)| Some((index, site, site.as_float()?))).collect();
         let chosen = self.choose(&matrices, |(_, site, _)| site.users.iter().chain([&site.name]).collect())?;
         let source = self.samples.beside(path);
-        let rig = source
-            .path
-            .as_ref()
-            .map(|_| Rig::new(stored.import()?, settings, &source.dims, Room::AMPLE))
-            .transpose()?;
+        let open = || {
+            let mut graph = CalibrationGraph::new(stored.import()?, settings, MemoryBudget::AMPLE)?;
+            graph.state(&source)?;
+            settle(
+                &mut graph,
+                &|inputs| inputs.map_or_else(|| stored.import(), |inputs| stored.import_for(inputs)),
+                &source,
+                None,
+            )?;
+            TractResult::Ok(graph)
+        };
+        let graph = source.path.is_some().then(open).transpose()?;
         for &(index, site, matrix) in chosen {
-            let captured = rig.as_ref().zip(source.path.as_ref()).map(|(rig, samples)| {
-                let values = capture(rig, source.read(samples, &rig.interface, true)?, index, self.input_rows);
+            let captured = graph.as_ref().zip(source.path.as_ref()).map(|(graph, samples)| {
+                let values =
+                    capture(graph, read_samples(graph, &source, samples, true, &mut vec![])?, index, self.input_rows);
                 values
                     .map(|values| Matrix { values, cols: matrix.cols() })
                     .with_context(|| format!("weight {:?}", site.name))

@@ -1,6 +1,7 @@
 //! Mixed precision: spending bytes where they save the most error.
 
 use super::Choice;
+use crate::calibrate::Likeness;
 use crate::format::{Format, block_bytes};
 use crate::site::{Reason, Site};
 use tract_quant_kernels::Bits;
@@ -13,6 +14,8 @@ const AT_EIGHT_BITS: f64 = 0.01;
 /// By default a site is raised if its share of the damage is this many times its share of the cost,
 /// and the file has grown by less than `GROWTH`.
 const OUTSIZED: f64 = 2.0;
+/// On made-up text and numbers it takes this many times. At 2, MiniLM grows by 3% for a twelfth less error.
+const OUTSIZED_ON_TEXT: f64 = 2.7;
 const GROWTH: f64 = 0.06;
 /// A site with this share of the damage, such as a tied table, may take the file this far.
 const DOMINANT: f64 = 0.25;
@@ -97,10 +100,11 @@ impl Ladder {
     }
 
     /// Raises the few sites that do outsized damage.
-    pub fn raise_outsized(&self, choices: &mut [Choice]) {
-        let total = self.total(choices);
+    pub fn raise_outsized(&self, choices: &mut [Choice], likeness: Likeness) {
+        let (total, times) =
+            (self.total(choices), if likeness == Likeness::Partial { OUTSIZED_ON_TEXT } else { OUTSIZED });
         let outsized =
-            |raise: &Raise, left: f64| raise.saving >= (OUTSIZED * raise.cost).max(0.002) * left.max(SETTLED * total);
+            |raise: &Raise, left: f64| raise.saving >= (times * raise.cost).max(0.002) * left.max(SETTLED * total);
         // A dominant site goes first, so that small ones do not use up its room.
         let dominant = self.climb(choices, |raise, _, growth| {
             raise.saving >= DOMINANT * total

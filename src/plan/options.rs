@@ -2,7 +2,7 @@
 
 use crate::format::Format;
 use crate::runtime::Settings;
-use crate::samples::Source;
+use crate::samples::{InputRole, Source};
 use serde::Deserialize;
 use std::path::PathBuf;
 use tract_core::internal::*;
@@ -16,7 +16,7 @@ pub enum Calibration {
     Generated,
     /// None: scale search alone, with no model run and nothing checked.
     None,
-    /// An `.npz` file, a text file, or a folder of `.npz` files or of images.
+    /// An `.npz`, `.npy`, image or text file, or a folder of arrays or of images.
     Path(PathBuf),
     /// The inputs of some runs, each in the order that the model takes them.
     Samples(Vec<TVec<TValue>>),
@@ -53,6 +53,10 @@ pub struct Options {
     pub max_memory: Option<usize>,
     /// Sizes for the symbolic dimensions of generated inputs, by name.
     pub dims: Vec<(String, usize)>,
+    /// What inputs are for, by name, where the graph does not show it.
+    pub roles: Vec<(String, InputRole)>,
+    /// The lowest and highest values of inputs, by name.
+    pub ranges: Vec<(String, [f32; 2])>,
     /// By default, `tokenizer.json` beside the model.
     pub tokenizer: Option<PathBuf>,
     /// Whether to plan and report, but change and write nothing.
@@ -67,7 +71,8 @@ pub struct Options {
 impl Options {
     pub(crate) fn source(&self) -> Source {
         let path = if let Calibration::Path(path) = &self.calibration { Some(path.clone()) } else { None };
-        Source { path, dims: self.dims.clone(), tokenizer: self.tokenizer.clone(), beside: self.beside.clone() }
+        let (dims, roles, ranges) = (self.dims.clone(), self.roles.clone(), self.ranges.clone());
+        Source { path, dims, roles, ranges, tokenizer: self.tokenizer.clone(), beside: self.beside.clone() }
     }
 
     /// For a file's metadata, which must not give away the user's paths.
@@ -77,7 +82,7 @@ impl Options {
             Calibration::None => "none",
             Calibration::Path(_) | Calibration::Samples(_) => "samples",
         };
-        let Options { format, set, max_size, max_error, dims, .. } = self;
-        serde_json::json!({"type": format, "calibrate": calibrate, "set": set, "max_size": max_size, "max_error": max_error, "dims": dims}).to_string()
+        let Options { format, set, max_size, max_error, dims, roles, ranges, .. } = self;
+        serde_json::json!({"type": format, "calibrate": calibrate, "set": set, "max_size": max_size, "max_error": max_error, "dims": dims, "roles": roles, "ranges": ranges}).to_string()
     }
 }

@@ -1,27 +1,23 @@
 //! Calibrating, checking, and raising sites until the error will do.
 
 use super::allocate::Ladder;
-use super::{Calibration, Choice, Options, Plan, Subject};
+use super::{Calibration, Choice, Options, Outcome, Plan, Subject};
 use crate::calibrate::{
-    Drawn, Likeness, Reference, Rig, Room, Target, coarse_damages, damages, draw, usual_limit, walk,
+    CalibrationGraph, Check, Findings, MemoryBudget, Selection, Target, coarse_damages, damages, select_samples,
+    settle, usual_limit, walk,
 };
 use crate::encode::Encoded;
-use crate::evaluate::{OutputError, worst_damage, worst_error};
+use crate::evaluate::{Measures, OutputError, worst_damage, worst_excess};
 use crate::format::Format;
 use crate::graph::guard;
 use crate::passes::Replacement;
 use crate::progress::Progress;
-use crate::samples::{Origin, Sample};
-use crate::site::Site;
+use crate::runtime::Settings;
+use crate::samples::Sample;
+use crate::site::{Reason, Site};
 use std::sync::OnceLock;
 use tract_core::internal::*;
 use tract_quant_kernels::Precision;
-
-/// The errors above which the default goes on raising sites to Q8_0.
-const CEILING_RELATIVE: f64 = 0.25;
-const CEILING_KL: f64 = 0.15;
-/// A classifier is unsure of pictures of nothing, and diverges about twice as far on them as on real ones.
-const CEILING_KL_DISTANT: f64 = 0.3;
 
 /// A site takes one activation scale for 128 values, which saves a sixth of its time, if the share of the model's damage
 /// that this causes is under this many times its share of the work.
@@ -32,10 +28,9 @@ const ROUNDS: usize = 4;
 
 /// How a plan was checked, and the means to check what is made of it.
 pub struct Checked {
-    pub rig: Rig,
-    pub reference: Reference,
-    pub origin: Origin,
-    pub outputs: Vec<OutputError>,
+    pub graph: CalibrationGraph,
+    pub checks: Vec<Check>,
+    pub findings: Findings,
 }
 
 /// Each site with no calibration, in each format, encoded when first asked for.
@@ -69,20 +64,18 @@ pub struct Refiner<'a> {
     options: &'a Options,
     progress: &'a dyn Progress,
     plain: Plain<'a>,
-    rig: Rig,
-    origin: Origin,
-    likeness: Likeness,
-    fit: Vec<Sample>,
-    reference: Reference,
-    second_opinion: Option<Reference>,
+    graph: CalibrationGraph,
+    selection: Selection,
 }
 
 /// Why there is no checked plan.
 pub enum Setback {
     Options(TractError),
+    /// This runtime cannot load the model.
+    Load(TractError),
     /// The model did not run on the samples.
     Run(TractError),
-    /// It ran, and its outputs show nothing.
+    /// There is too little memory, or the outputs show nothing.
     Unmeasurable(TractError),
 }
 
@@ -92,10 +85,10 @@ impl From<TractError> for Setback {
     }
 }
 
-/// Blocks for some choices, and their error.
+/// Blocks for some choices, and their errors in each check.
 struct Attempt {
     encoded: Vec<Option<Encoded>>,
-    outputs: Vec<OutputError>,
+    errors: Vec<Vec<OutputError>>,
     calibrated: bool,
 }
 
@@ -108,85 +101,88 @@ impl<'a> Refiner<'a> {
     ) -> Result<Refiner<'a>, Setback> {
         let plain = Plain { sites: subject.sites, encoded: subject.sites.iter().map(|_| Default::default()).collect() };
         let limit = options.max_memory.unwrap_or_else(usual_limit);
-        let room = Room::within(limit, subject.sites).map_err(|needed| {
+        let memory = MemoryBudget::within(limit, subject.sites).map_err(|needed| {
             anyhow!("that needs {} MB of memory, and has {}", needed / 1_000_000 + 1, limit / 1_000_000)
         })?;
-        let rig = guard(|| Rig::new((subject.graph)()?, &options.settings, &[], room));
-        let mut rig = rig.context("it cannot be run")?;
-        rig.interface.pin(&options.dims).map_err(Setback::Options)?;
+        // A file goes to other processors, so it is fitted and checked with the coarsest rounding that any of them does.
+        let (source, settings) =
+            (options.source(), Settings { kernel: options.settings.kernel.always_folding(), ..options.settings });
+        let mut graph =
+            guard(|| CalibrationGraph::new((subject.graph)(None)?, &settings, memory)).map_err(Setback::Load)?;
+        graph.state(&source).map_err(Setback::Options)?;
         let given = match &options.calibration {
             Calibration::Samples(all) => Some(
                 all.iter()
                     .enumerate()
-                    .map(|(index, inputs)| Sample::new(format!("sample {index}"), inputs, &rig.interface)),
+                    .map(|(index, inputs)| Sample::new(format!("sample {index}"), inputs, &graph.declared)),
             ),
             _ => None,
         };
         let given = given.map(Iterator::collect::<TractResult<Vec<_>>>).transpose()?;
+        settle(&mut graph, subject.graph, &source, given.as_ref().and_then(|given| given.first()))?;
         let quick = || plain.replacements(&plain.all(choices));
-        let Drawn { origin, likeness, fit, check, second_opinion } =
-            guard(|| draw(&rig, &options.source(), given.as_deref(), &quick, progress))?;
-        let second_opinion = rig.reference(second_opinion).ok().filter(|reference| !reference.samples.is_empty());
-        let reference = rig.reference(check)?;
-        if let Some(problem) = rig.obstacle(&reference)? {
-            return Err(Setback::Unmeasurable(anyhow!(problem)));
+        let selection = guard(|| select_samples(&graph, &source, given.as_deref(), &quick, progress))?;
+        if selection.checks.is_empty() {
+            return Err(Setback::Unmeasurable(anyhow!("its outputs do not respond to any generated input")));
         }
-        Ok(Refiner { subject, options, progress, plain, rig, origin, likeness, fit, reference, second_opinion })
+        Ok(Refiner { subject, options, progress, plain, graph, selection })
     }
 
     pub fn refine(self, mut choices: Vec<Choice>) -> TractResult<Plan> {
+        for (choice, _) in choices
+            .iter_mut()
+            .zip(self.graph.uses(self.subject.sites.len()))
+            .filter(|(choice, used)| choice.free && !used)
+        {
+            *choice = Choice { format: Format::Q8_0, reason: Some(Reason::Unchecked), free: false };
+        }
         let (options, size) = (self.options, (self.subject.size)(&choices)?);
-        let work = self.rig.work_shares(&self.fit[0], choices.len());
+        let work = self.graph.work_shares(&self.selection.fit[0], choices.len());
         let ladder = &self.ladder(&choices, &work, size)?;
         let coarse = self.coarse_costs(&choices, &work)?;
         match (options.max_size, options.max_error) {
             (Some(budget), _) => self.fill(ladder, &mut choices, size, budget)?,
-            (None, None) => ladder.raise_outsized(&mut choices),
+            (None, None) => ladder.raise_outsized(&mut choices, self.selection.likeness),
             _ => {}
         }
-        let mut attempt = self.attempt(&choices, ladder, &coarse)?;
-        for round in 1..=ROUNDS {
-            let excess = self.excess(&attempt.outputs);
-            if excess <= 1.0 || options.max_size.is_some() {
-                break;
-            }
-            // Only a budget of the user's is worth leaving much of a model in float for.
-            let highest = if options.max_error.is_some() { Format::Float } else { Format::Q8_0 };
-            if !ladder.reduce(
-                &mut choices,
-                if round == ROUNDS { 0.0 } else { 0.8f64.powi(round as i32) / excess },
-                highest,
-            ) {
-                break;
-            }
-            attempt = self.attempt(&choices, ladder, &coarse)?;
-        }
+        // Only a budget of the user's is worth leaving much of a model in float for.
+        let (highest, mut round) = (if options.max_error.is_some() { Format::Float } else { Format::Q8_0 }, 0);
+        let attempt = loop {
+            round += 1;
+            let targets = self.targets(&choices, ladder, &coarse);
+            let raise = |attempt: &Attempt| {
+                let (excess, mut raised) = (self.excess(&attempt.errors), choices.clone());
+                let part = if round == ROUNDS { 0.0 } else { 0.8f64.powi(round as i32) / excess };
+                let wanted = excess > 1.0 && options.max_size.is_none() && round <= ROUNDS;
+                (wanted && ladder.reduce(&mut raised, part, highest)).then_some(raised)
+            };
+            let fitted = self.calibrate(&targets, false)?;
+            choices = match raise(&fitted) {
+                Some(raised) => raised,
+                None => {
+                    let standing = self.against_scale_search(fitted, &targets)?;
+                    let Some(raised) = raise(&standing) else { break standing };
+                    raised
+                }
+            };
+        };
 
-        let (Attempt { encoded, outputs, calibrated }, mut notes) = (attempt, vec![]);
-        if self.excess(&outputs) > 1.0 {
-            let error = worst_error(&outputs);
-            notes.push(format!(
-                "The error of {error:.3} is high. Check the model on your own task before you rely on it."
-            ));
-        }
+        let (Attempt { encoded, errors, calibrated }, Selection { checks, mut notes, effort, space, .. }) =
+            (attempt, self.selection);
         if !calibrated {
             notes.push(
-                "Calibration did no better than scale search on held-out inputs, so the blocks are from scale search."
-                    .into(),
+                "Calibration lost to scale search on some held-out inputs, so the blocks are from scale search.".into(),
             );
         }
-        if self.rig.room != Room::AMPLE {
+        if space < effort || self.graph.memory.frugal {
             notes.push(format!(
                 "To fit in memory, calibration kept {:.0}% of its usual inputs{}.",
-                100.0 * self.rig.room.share,
-                if self.rig.room.frugal { ", and read each weight as it was needed" } else { "" }
+                100.0 * space / effort,
+                if self.graph.memory.frugal { ", and read each weight as it was needed" } else { "" }
             ));
         }
-        if self.second_opinion.is_some() {
-            notes.push("There are few distinct samples, so the error on them says little about other inputs.".into());
-        }
-        let checked = Checked { rig: self.rig, reference: self.reference, origin: self.origin, outputs };
-        Ok(Plan { choices, encoded, checked: Some(checked), notes })
+        let checked = Checked { findings: Findings::of(&checks, &errors), graph: self.graph, checks };
+        Ok(Plan { choices, encoded, outcome: Outcome::Checked(checked.into()), notes })
     }
 
     fn ladder(&self, choices: &[Choice], work: &[f64], size: usize) -> TractResult<Ladder> {
@@ -197,7 +193,8 @@ impl<'a> Refiner<'a> {
             .collect();
         // The activations are judged apart, when each site is fitted.
         encoded.iter_mut().flatten().for_each(|encoded| encoded.matrix.activations = Precision::Float);
-        let damages = damages(&self.rig, &self.fit, &self.plain.replacements(&encoded), true, self.progress)?;
+        let Selection { fit, effort, .. } = &self.selection;
+        let damages = damages(&self.graph, fit, *effort, &self.plain.replacements(&encoded), self.progress)?;
         Ok(Ladder::new(self.subject.sites, choices, &damages, work, size))
     }
 
@@ -206,7 +203,8 @@ impl<'a> Refiner<'a> {
         if !choices.iter().any(is_fitted) {
             return Ok(vec![None; choices.len()]);
         }
-        let damages = coarse_damages(&self.rig, &self.fit, choices.len(), self.progress)?;
+        let damages =
+            coarse_damages(&self.graph, &self.selection.fit, self.selection.effort, choices.len(), self.progress)?;
         Ok(damages.into_iter().zip(work).map(|(damage, work)| Some(damage? / work)).collect())
     }
 
@@ -226,23 +224,15 @@ impl<'a> Refiner<'a> {
         Ok(())
     }
 
-    /// How many times the allowed damage the worst output has.
-    fn excess(&self, outputs: &[OutputError]) -> f64 {
-        let excess = |output: &OutputError| match output.kl {
-            Some(kl) => {
-                kl / self.options.max_error.unwrap_or(if self.likeness == Likeness::Distant {
-                    CEILING_KL_DISTANT
-                } else {
-                    CEILING_KL
-                })
-            }
-            None => (output.relative_error / self.options.max_error.unwrap_or(CEILING_RELATIVE)).powi(2),
-        };
-        outputs.iter().map(excess).fold(0.0, f64::max)
+    /// How many times the allowed damage the worst output has, on the worst kind of input.
+    fn excess(&self, errors: &[Vec<OutputError>]) -> f64 {
+        let findings = Findings::of(&self.selection.checks, errors);
+        let within =
+            |most: f64| worst_excess(&findings.outputs, &Measures { divergence: most, distance: most, changed: most });
+        self.options.max_error.map_or(findings.excess, within)
     }
 
-    /// Calibrates, and keeps the result if it beats scale search wherever it is checked.
-    fn attempt(&self, choices: &[Choice], ladder: &Ladder, coarse: &[Option<f64>]) -> TractResult<Attempt> {
+    fn targets(&self, choices: &[Choice], ladder: &Ladder, coarse: &[Option<f64>]) -> Vec<Option<Target<'_>>> {
         let total = ladder.total(choices);
         let target = |(site, choice): (usize, &Choice)| {
             Some(Target {
@@ -252,22 +242,36 @@ impl<'a> Refiner<'a> {
                 shared: self.subject.sites[site].users.len() > 1,
             })
         };
-        let targets: Vec<Option<Target>> = choices.iter().enumerate().map(target).collect();
-        let candidates = [walk(&self.rig, &self.fit, self.likeness, &targets, self.progress)?, self.plain.all(choices)];
-        let check = |reference: &Reference| -> TractResult<_> {
-            let check = |encoded: &[Option<Encoded>]| {
-                self.rig.check(reference, &self.plain.replacements(encoded), self.progress)
-            };
-            let outputs = [check(&candidates[0])?, check(&candidates[1])?];
-            Ok((worst_damage(&outputs[0]) <= worst_damage(&outputs[1]), outputs))
+        choices.iter().enumerate().map(target).collect()
+    }
+
+    fn check(&self, encoded: Vec<Option<Encoded>>, calibrated: bool) -> TractResult<Attempt> {
+        let errors = self.graph.check(&self.selection.checks, &self.plain.replacements(&encoded), self.progress)?;
+        Ok(Attempt { encoded, errors, calibrated })
+    }
+
+    fn calibrate(&self, targets: &[Option<Target>], wary: bool) -> TractResult<Attempt> {
+        self.check(walk(&self.graph, &self.selection, targets, wary, self.progress)?, true)
+    }
+
+    /// A calibrated result stands only if it beats scale search in every check. One that wins only in some has believed
+    /// its samples too much, and a warier one gets a try.
+    fn against_scale_search(&self, fitted: Attempt, targets: &[Option<Target>]) -> TractResult<Attempt> {
+        let searched =
+            self.check(targets.iter().map(|target| Some(target.as_ref()?.plain.clone())).collect(), false)?;
+        let losses = |attempt: &Attempt| {
+            attempt
+                .errors
+                .iter()
+                .zip(&searched.errors)
+                .filter(|(own, searched)| worst_damage(own) > worst_damage(searched))
+                .count()
         };
-        let (mut calibrated, outputs) = check(&self.reference)?;
-        if let Some(reference) = self.second_opinion.as_ref().filter(|_| calibrated) {
-            calibrated = check(reference)?.0;
-        }
-        let (encoded, outputs) =
-            candidates.into_iter().zip(outputs).nth(usize::from(!calibrated)).context("there are two")?;
-        Ok(Attempt { encoded, outputs, calibrated })
+        let best = match losses(&fitted) {
+            some if (1..searched.errors.len()).contains(&some) => self.calibrate(targets, true)?,
+            _ => fitted,
+        };
+        Ok(if losses(&best) == 0 { best } else { searched })
     }
 }
 

@@ -68,7 +68,7 @@ pub fn quantize_file_with(
     let (plan, report, staging) = on_pool(options, || {
         let subject = Subject {
             sites: &document.sites,
-            graph: &|| document.import(),
+            graph: &|inputs| inputs.map_or_else(|| document.import(), |inputs| document.import_for(inputs)),
             size: &|choices| writer.largest_size(choices),
             release: &|| document.file.release_pages(),
         };

@@ -127,7 +127,7 @@ pub fn quantize(input: &Path, output: &Path, options: &Options, progress: &dyn P
     let (plan, report, staging) = on_pool(options, || {
         let subject = Subject {
             sites: &sites,
-            graph: &|| bail!("it has no graph"),
+            graph: &|_| bail!("it has no graph"),
             size: &size,
             release: &|| checkpoint.release_pages(),
         };

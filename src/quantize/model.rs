@@ -57,7 +57,7 @@ pub(super) fn quantize_graph(
         (_, None) => site.bytes,
     };
     let size = |choices: &[Choice]| Ok(sites.iter().zip(choices).map(bytes).sum::<usize>() + overhead.unwrap_or(0));
-    let mut plan = plan(&Subject { sites, graph: &|| Ok(portable.clone()), size: &size, release }, options, progress)?;
+    let mut plan = plan(&Subject { sites, graph: &|_| Ok(portable.clone()), size: &size, release }, options, progress)?;
     let mut report = Report::new(sites, &plan);
     report.set_sizes(sites.iter().map(|site| site.bytes).sum(), size(&plan.choices)?);
     let replace = |site: usize| {

@@ -1,10 +1,11 @@
 //! What quantizing did.
 
+use crate::calibrate::{CheckedInputs, Findings};
 use crate::encode::Encoded;
 use crate::evaluate::{OutputError, worst_error};
 use crate::format::{Format, precision_name};
 use crate::inspect::WeightInfo;
-use crate::plan::Plan;
+use crate::plan::{Outcome, Plan};
 use crate::samples::Origin;
 use crate::site::{Reason, Site};
 use serde::Serialize;
@@ -13,6 +14,10 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
+    /// How close the result is to the original, or why that is not known, in plain words.
+    pub verdict: String,
+    /// Why this runtime cannot run the model, if it cannot.
+    pub problem: Option<String>,
     /// The files written.
     #[serde(serialize_with = "lossy_paths")]
     pub files: Vec<PathBuf>,
@@ -23,9 +28,14 @@ pub struct Report {
     /// The files of a safetensors checkpoint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shards: Option<usize>,
-    /// On held-out inputs: KL divergence for logits, and relative error for any other output.
+    /// That of the worst output, on the worst kind of held-out input.
     pub error: Option<f64>,
     pub inputs: Option<Origin>,
+    /// The number of held-out samples.
+    pub samples: usize,
+    /// Each kind of input apart.
+    pub checks: Vec<CheckedInputs>,
+    /// On the kind of input with the largest error.
     pub outputs: Vec<OutputError>,
     /// The time of one run on one of those inputs, before and after.
     pub float_ms: Option<f64>,
@@ -61,13 +71,17 @@ impl Report {
             mse: 0.0,
         };
         let mut report = Report {
+            verdict: plan.verdict(),
+            problem: if let Outcome::CannotRun(problem) = &plan.outcome { Some(problem.clone()) } else { None },
             files: vec![],
             original_bytes: 0,
             quantized_bytes: 0,
             compression_ratio: 1.0,
             shards: None,
             error: None,
-            inputs: plan.checked.as_ref().map(|checked| checked.origin),
+            inputs: None,
+            samples: 0,
+            checks: vec![],
             outputs: vec![],
             float_ms: None,
             quantized_ms: None,
@@ -75,8 +89,8 @@ impl Report {
             tensors: sites.iter().zip(&plan.choices).map(tensor).collect(),
             notes: plan.notes.clone(),
         };
-        if let Some(checked) = &plan.checked {
-            report.set_errors(checked.outputs.clone());
+        if let Some(checked) = plan.checked() {
+            report.set_findings(checked.findings.clone());
         }
         if super::already_quantized(sites) {
             report.notes.push(
@@ -89,8 +103,10 @@ impl Report {
         report
     }
 
-    pub(super) fn set_errors(&mut self, outputs: Vec<OutputError>) {
-        (self.error, self.outputs) = (Some(worst_error(&outputs)), outputs);
+    pub(super) fn set_findings(&mut self, findings: Findings) {
+        (self.verdict, self.samples, self.inputs) = (findings.verdict(), findings.samples(), Some(findings.origin));
+        (self.error, self.checks, self.outputs) =
+            (Some(worst_error(&findings.outputs)), findings.checks, findings.outputs);
     }
 
     pub(super) fn set_sizes(&mut self, original: usize, quantized: usize) {

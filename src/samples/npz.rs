@@ -1,17 +1,19 @@
-//! NumPy's `.npz` files, with an array for each input or output.
+//! NumPy's files: `.npz`, with an array for each input or output, and `.npy` for a model with one input.
 
 use super::sample::expected;
-use super::{Sample, has_extension, list};
+use super::{Sample, has_extension, is_directly_in, list, unused};
 use crate::graph::output_names;
 use crate::interface::Interface;
-use crate::output::{Staging, check_target, folder_of};
+use crate::output::{Staging, check_target, files_under, folder_of};
 use crate::progress::Progress;
 use std::io::{BufReader, Write};
 use std::path::{Path, PathBuf};
 use tract_core::internal::*;
 use tract_data::npz::{NpzReader, NpzWriter};
 
-/// Reads the inputs of `model` from an `.npz` file, and converts them to the types that it takes.
+pub(super) const EXTENSIONS: &[&str] = &["npz", "npy"];
+
+/// Reads the inputs of `model` from an `.npz` or `.npy` file, and converts them to the types that it takes.
 pub fn read_npz(path: impl AsRef<Path>, model: &TypedModel) -> TractResult<Sample> {
     read(path.as_ref(), &Interface::new(model, &[])?)
 }
@@ -19,6 +21,12 @@ pub fn read_npz(path: impl AsRef<Path>, model: &TypedModel) -> TractResult<Sampl
 pub(super) fn read(path: &Path, interface: &Interface) -> TractResult<Sample> {
     let name = path.display().to_string();
     let file = std::fs::File::open(path).with_context(|| format!("cannot read {name}"))?;
+    if has_extension(path, &["npy"]) {
+        let len = file.metadata()?.len();
+        let array = tract_data::npy::read_npy(BufReader::new(file), len)
+            .with_context(|| format!("{name} is not an .npy file"))?;
+        return Sample::new(name, &[array.into()], interface);
+    }
     let mut arrays = NpzReader::new(BufReader::new(file)).with_context(|| format!("{name} is not an .npz file"))?;
     let keys = arrays.names()?;
     if let Some(key) = keys.iter().find(|key| interface.overridable.contains(key)) {
@@ -51,17 +59,22 @@ pub fn run_npz(
     progress: &dyn Progress,
 ) -> TractResult<Vec<PathBuf>> {
     let mut files = list(input)?;
-    let (folder, names): (&Path, Vec<&Path>) = if input.is_dir() {
-        files.retain(|file| has_extension(file, &["npz"]));
-        ensure!(!files.is_empty(), "{} holds no .npz files", input.display());
+    let (folder, names): (&Path, Vec<PathBuf>) = if input.is_dir() {
+        files.retain(|file| has_extension(file, EXTENSIONS));
+        ensure!(!files.is_empty(), "{} holds no .npz or .npy files", input.display());
         ensure!(
             !output.is_file(),
             "the input is a folder, so the output must be one, but {} is a file",
             output.display()
         );
-        (output, files.iter().filter_map(|file| file.file_name()).map(Path::new).collect())
+        let name = |file: &PathBuf| {
+            let mut name = file.file_name().unwrap_or_default().to_owned();
+            name.push(if has_extension(file, &["npy"]) { ".npz" } else { "" });
+            name.into()
+        };
+        (output, files.iter().map(name).collect())
     } else {
-        (folder_of(output), vec![check_target(output, [])?.as_ref()])
+        (folder_of(output), vec![check_target(output, [])?.into()])
     };
     for (file, name) in files.iter().zip(&names).filter(|_| folder.is_dir()) {
         check_target(&folder.join(name), keep.iter().chain([file]).map(PathBuf::as_path))?;
@@ -70,7 +83,7 @@ pub fn run_npz(
     let (mut staging, mut state) =
         (Staging::new(if folder.is_dir() { folder } else { folder_of(folder) })?, model.spawn()?);
     progress.stage("running", files.len() as u64);
-    for (file, name) in files.iter().zip(names) {
+    for (file, name) in files.iter().zip(&names) {
         let outputs = read(file, &interface)?.run(&mut state)?;
         write(staging.create(name)?, &keys, &outputs)
             .with_context(|| format!("cannot write {}", folder.join(name).display()))?;
@@ -78,6 +91,11 @@ pub fn run_npz(
     }
     std::fs::create_dir_all(folder)?;
     staging.commit(folder)
+}
+
+/// A note that names the files under `input` that [`run_npz`] does not read, if there are any.
+pub fn unused_by_run(input: &Path) -> TractResult<Option<String>> {
+    Ok(unused(&files_under(input)?, EXTENSIONS, &|file| is_directly_in(file, input)).filter(|_| input.is_dir()))
 }
 
 fn write(file: impl Write + std::io::Seek, keys: &[String], outputs: &[TValue]) -> TractResult<()> {

@@ -2,6 +2,7 @@
 
 use super::shuffle;
 use crate::interface::{Input, Interface};
+use crate::ops::conditions::bind;
 use tract_core::internal::*;
 
 /// The inputs of one run.
@@ -43,17 +44,8 @@ impl Sample {
 
     /// The sizes that this sample gives to the symbolic dimensions.
     pub(crate) fn symbols(&self, interface: &Interface) -> SymbolValues {
-        let mut symbols = SymbolValues::default();
-        for (input, tensor) in interface.inputs.iter().zip(&self.inputs) {
-            for (dim, &size) in input.fact.shape.iter().zip(tensor.shape()) {
-                if let TDim::Sym(symbol) = dim
-                    && symbols.get(symbol).is_none()
-                {
-                    symbols.set(symbol, size as i64);
-                }
-            }
-        }
-        symbols
+        let inputs = interface.inputs.iter().zip(&self.inputs);
+        bind(inputs.flat_map(|(input, tensor)| input.fact.shape.iter().zip(tensor.shape().iter().copied())))
     }
 
     /// Cuts a batch into at most `parts` samples, if the model takes batches of any size.

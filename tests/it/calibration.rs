@@ -118,7 +118,7 @@ fn a_model_that_cannot_run_gets_eight_bits_and_the_reason() {
     let y = g.op("NoSuchOp", &[&product]);
     let (report, _) = g.output(&y).quantize(&Options::default()).unwrap();
     assert_eq!((&*report.tensors[0].weight.format, report.error), ("q8_0", None));
-    assert!(report.notes[0].contains("NoSuchOp") && report.notes[0].contains(&y));
+    assert!(report.verdict.contains("NoSuchOp") && report.problem.unwrap().contains(&y));
 }
 
 #[test]
@@ -129,6 +129,6 @@ fn calibration_scales_itself_down_to_the_memory_it_has() {
     let (ample, tight, starved) = (within(8000), within(300), within(50));
     assert!(ample.notes.is_empty() && tight.notes[0].contains("To fit in memory"), "{:?}", tight.notes);
     assert!(tight.error.unwrap() < 1.2 * ample.error.unwrap());
-    assert!(starved.error.is_none() && starved.notes[0].contains("MB of memory"));
+    assert!(starved.error.is_none() && starved.verdict.contains("MB of memory"));
     assert!(starved.tensors.iter().all(|tensor| tensor.weight.format != "q4_0"));
 }

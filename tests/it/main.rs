@@ -10,6 +10,7 @@ mod fusion;
 mod gpu;
 mod graph;
 mod hub;
+mod inputs;
 mod lengths;
 mod nnef;
 mod random_graphs;

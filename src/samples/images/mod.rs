@@ -3,61 +3,76 @@
 mod config;
 mod pixels;
 
-pub use config::Preprocessor;
-
-use super::{Sample, Samples, Source, has_extension};
+use super::reading::Scaling;
+use super::{Sample, Samples, Source};
 use crate::interface::{Extent, Interface, Role};
-use crate::output::{files_under, is_companion};
+use config::Preprocessor;
+use pixels::Normalization;
 use std::path::{Path, PathBuf};
 use tract_core::internal::*;
 
 pub const EXTENSIONS: &[&str] = &["bmp", "jpeg", "jpg", "png", "webp"];
 
-/// The files of a folder and its subfolders.
-pub struct Listing {
-    pub images: Vec<PathBuf>,
-    /// Those that are neither images nor a model's configuration. The user should be told of them.
-    pub others: Vec<PathBuf>,
+/// From the first of `folder` and the model's own that has a configuration.
+fn find(source: &Source, folder: Option<&Path>) -> TractResult<Option<Preprocessor>> {
+    let mut folders = folder.into_iter().chain(source.beside.as_deref());
+    folders.find_map(|folder| Preprocessor::in_folder(folder).transpose()).transpose()
 }
 
-pub fn list(path: &Path) -> TractResult<Listing> {
-    let files = files_under(path)?.into_iter().filter(|file| !is_companion(file));
-    let (images, others) = files.partition(|file| has_extension(file, EXTENSIONS));
-    Ok(Listing { images, others })
-}
-
-impl Preprocessor {
-    /// From the first of `folder` and the model's own that has the file.
-    pub fn find(source: &Source, folder: Option<&Path>) -> TractResult<Preprocessor> {
-        let mut folders = folder.into_iter().chain(source.beside.as_deref());
-        let found = folders.find_map(|folder| Preprocessor::in_folder(folder).transpose());
-        found.context("images need a preprocessor_config.json beside them or beside the model")?
+/// The scaling that the configuration beside the model gives to pixels, in the order of the model's channels.
+pub fn configured_scaling(source: &Source) -> TractResult<Option<Scaling>> {
+    rule_if_some!(preprocessor = find(source, None)?);
+    let Normalization { mut scale, mut offset, flip } = preprocessor.normalization;
+    if flip {
+        scale.reverse();
+        offset.reverse();
     }
-
-    /// The scale and offset that take a channel from [0, 1] to the model's range.
-    pub fn normalization(&self, channel: usize) -> (f32, f32) {
-        (self.normalization.scale[channel % 3], self.normalization.offset[channel % 3])
-    }
+    Ok(Some(Scaling { name: "with pixels as the preprocessor scales them".into(), scale, offset }))
 }
 
-pub fn read<'a>(source: &Source, files: Vec<PathBuf>, interface: &'a Interface) -> TractResult<Samples<'a>> {
-    ensure!(
-        interface.inputs.iter().any(|input| matches!(input.role, Role::Image(_))),
-        "the model does not take images"
-    );
-    let preprocessor = Preprocessor::find(source, files[0].parent())?;
-    let side = preprocessor.size.map_or(224, |[height, _]| height);
-    let extent = Extent { batch: 1, length: interface.length_near(side), past: 0 };
-    Ok(Box::new(files.into_iter().map(move |file| {
+/// `folder` is the one that the user named. With no configuration and no stated range, the images take turns at the
+/// scalings that `plausible` gives, and `notes` says so.
+pub fn read<'a>(
+    source: &Source,
+    folder: &Path,
+    files: Vec<PathBuf>,
+    interface: &'a Interface,
+    plausible: &dyn Fn() -> TractResult<Vec<Scaling>>,
+    notes: &mut Vec<String>,
+) -> TractResult<Samples<'a>> {
+    let input = interface.inputs.iter().find(|input| matches!(input.role, Role::Image(_)));
+    let (input, found) = (input.context("the model does not take images")?, find(source, Some(folder))?);
+    let (configured, preprocessor) = (found.is_some(), found.unwrap_or_default());
+    let like = |scaling: &Scaling| Normalization {
+        scale: scaling.scale,
+        offset: scaling.offset,
+        ..preprocessor.normalization
+    };
+    let normalizations = match input.range {
+        Some(_) => Scaling::of(input).iter().map(like).collect(),
+        None if !input.fact.datum_type.is_float() => vec![preprocessor.normalization.for_bytes()],
+        None if configured => vec![preprocessor.normalization],
+        None => {
+            let scalings = plausible()?;
+            notes.push(format!(
+                "There is no preprocessor_config.json, so going by the model, the images were given {}. State the input's range to settle it.",
+                scalings.iter().map(|scaling| &*scaling.name).collect::<Vec<_>>().join(", and ")
+            ));
+            scalings.iter().map(like).collect::<Vec<_>>()
+        }
+    };
+    let length = preprocessor.size.map(|[height, _]| interface.length_near(height));
+    let extent = length.map_or_else(|| interface.usual_extent(), |length| Extent { batch: 1, length, past: 0 });
+    Ok(Box::new(files.into_iter().zip(normalizations.into_iter().cycle()).map(move |(file, normalization)| {
         let inputs = interface.feed(extent, &mut |input, shape| {
             let Role::Image(axis) = input.role else { bail!("input {:?} cannot be made from an image", input.name) };
-            let size = if axis == 1 { [shape[2], shape[3]] } else { [shape[1], shape[2]] };
-            let normalization = match input.fact.datum_type.is_float() {
-                true => preprocessor.normalization,
-                false => preprocessor.normalization.for_bytes(),
-            };
-            let tensor = preprocessor.decode(&file, size)?.tensor(&normalization, shape[axis])?;
-            tensor.move_axis(3, axis)?.broadcast_to_shape(shape)
+            let (last, sides) = (shape.len() - 1, &shape[shape.len() - 3..]);
+            let size = if axis == last { [sides[0], sides[1]] } else { [sides[1], sides[2]] };
+            let mut tensor = preprocessor.decode(&file, size)?.tensor(&normalization, shape[axis])?;
+            if last == 2 {
+                tensor.remove_axis(0)?;
+            }
+            tensor.move_axis(last, axis)?.broadcast_to_shape(shape)
         });
         let name = file.display().to_string();
         Ok(Sample { inputs: inputs.with_context(|| format!("cannot use {name}"))?, name })

@@ -1,40 +1,24 @@
 //! What a graph shows about its inputs: what each is for, and which sizes it accepts.
 
-use crate::graph::{Conditions, inner_graph, input_names, overridable_inputs, pasts};
-use crate::ops::{Attention, Linear, Lookup};
+pub mod flow;
+mod roles;
+
+pub use roles::{InputRole, Role};
+
+use crate::graph::{Conditions, inner_graph, input_names, overridable_inputs};
+use crate::ops::Linear;
 use crate::passes::take_branch;
 use std::collections::HashSet;
 use tract_core::internal::*;
-use tract_core::ops::array::{Gather, Slice};
-use tract_core::ops::binary::TypedBinOp;
-use tract_core::ops::cast::Cast;
-use tract_core::ops::element_wise::ElementWiseOp;
-use tract_core::ops::math::Cos;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// Indices into a table with this many rows.
-    Tokens(usize),
-    /// Counts along the tokens, into a table with this many rows.
-    Positions(usize),
-    /// Zeros, such as token types, or values that nothing reads.
-    Zeros,
-    /// Ones.
-    Mask,
-    /// A KV cache, which grows along this axis.
-    Past(usize),
-    /// With its channels on this axis.
-    Image(usize),
-    /// Floats that run on along the last axis, such as audio or a spectrogram.
-    Signal,
-    Numbers,
-}
+use tract_core::ops::array::Slice;
 
 #[derive(Clone, Debug)]
 pub struct Input {
     pub name: String,
     pub fact: TypedFact,
     pub role: Role,
+    /// The lowest and highest value, if the user has stated them.
+    pub range: Option<[f32; 2]>,
 }
 
 /// The size of a run. Every symbolic dimension is one of these.
@@ -57,58 +41,56 @@ pub struct Interface {
     limits: HashSet<(TDim, TDim)>,
     conditions: Conditions,
     pinned: Vec<(Symbol, usize)>,
+    /// The length that a trial run has shown to work.
+    tried_length: Option<usize>,
 }
 
 impl Interface {
     /// `pinned` fixes symbolic dimensions by name.
     pub fn new(model: &TypedModel, pinned: &[(String, usize)]) -> TractResult<Interface> {
+        let mut interface = Interface::with_roles(model, &[])?;
+        interface.pin(pinned)?;
+        Ok(interface)
+    }
+
+    /// `stated` gives some inputs their roles, by name.
+    pub fn with_roles(model: &TypedModel, stated: &[(String, InputRole)]) -> TractResult<Interface> {
         let model = inner_graph(model);
         if let Some(first_step) = take_branch(model, false)? {
-            return Interface::new(&first_step, pinned);
+            return Interface::with_roles(&first_step, stated);
+        }
+        let names = input_names(model);
+        let mut by_input = vec![None; names.len()];
+        for (name, role) in stated {
+            by_input[position(&names, name)?] = Some(*role);
         }
         let mut inputs = Vec::new();
-        for (name, &outlet) in input_names(model).into_iter().zip(&model.inputs) {
-            inputs.push(Input { name, fact: model.outlet_fact(outlet)?.clone(), role: Role::Numbers });
+        for ((name, &outlet), role) in names.into_iter().zip(&model.inputs).zip(roles::roles(model, &by_input)?) {
+            inputs.push(Input { name, fact: model.outlet_fact(outlet)?.clone(), role, range: None });
         }
-        let tables: Vec<Option<usize>> = model.inputs.iter().map(|&outlet| table_rows(model, outlet)).collect();
-        let main = (0..inputs.len()).rev().filter(|&input| tables[input].is_some()).max_by_key(|&input| tables[input]);
-        let tokens = main.map(|main| inputs[main].fact.shape.clone()).filter(|shape| shape.rank() == 2);
-        let pasts = pasts(model);
-        for (index, input) in inputs.iter_mut().enumerate() {
-            let (shape, float) = (&input.fact.shape, input.fact.datum_type.is_float());
-            let beside_tokens = Some(index) != main && tokens.as_ref() == Some(shape);
-            let few = |axis: &usize| shape[*axis].to_usize().is_ok_and(|len| len <= 4);
-            input.role = match (pasts.iter().find(|past| past.input == index), tables[index]) {
-                (Some(past), _) => Role::Past(past.axis),
-                _ if float && model.outlet_successors(model.inputs[index]).is_empty() => Role::Zeros,
-                (_, Some(..=16)) if beside_tokens => Role::Zeros,
-                (_, Some(rows)) if beside_tokens => Role::Positions(rows),
-                (_, Some(rows)) => Role::Tokens(rows),
-                _ if beside_tokens && reaches_cosine(model, model.inputs[index]) => Role::Positions(usize::MAX),
-                _ if input.fact.datum_type == DatumType::Bool && shape.volume().is_one() => Role::Zeros,
-                _ if shape.rank() == 4 && (float || input.fact.datum_type == DatumType::U8) && (few(&1) || few(&3)) => {
-                    Role::Image(if few(&1) { 1 } else { 3 })
-                }
-                _ if beside_tokens || !float => Role::Mask,
-                _ if main.is_none()
-                    && shape.rank() > 1
-                    && shape[shape.rank() - 1].to_usize().ok().is_none_or(|len| len > 1024) =>
-                {
-                    Role::Signal
-                }
-                _ => Role::Numbers,
-            };
-        }
-        let mut interface = Interface {
+        Ok(Interface {
             inputs,
             overridable: overridable_inputs(model),
             feeds_past: true,
             limits: limits(model),
             conditions: Conditions::of(model),
             pinned: vec![],
-        };
-        interface.pin(pinned)?;
-        Ok(interface)
+            tried_length: None,
+        })
+    }
+
+    pub fn set_ranges(&mut self, ranges: &[(String, [f32; 2])]) -> TractResult<()> {
+        let names: Vec<String> = self.inputs.iter().map(|input| input.name.clone()).collect();
+        for (name, [low, high]) in ranges {
+            ensure!(
+                low.is_finite() && high.is_finite() && low <= high,
+                "input {name:?} cannot range from {low} to {high}"
+            );
+            let input = &mut self.inputs[position(&names, name)?];
+            input.range = Some([*low, *high]);
+            input.role = if input.role.is_data() && low < high { input.role } else { Role::Numbers };
+        }
+        Ok(())
     }
 
     pub fn pin(&mut self, dims: &[(String, usize)]) -> TractResult<()> {
@@ -130,16 +112,35 @@ impl Interface {
         }
     }
 
+    /// The input that a run is about: the tokens, or else the image, the sound or the first of the numbers.
+    pub fn main_input(&self) -> Option<&Input> {
+        let order = |input: &&Input| match input.role {
+            Role::Tokens(_) if input.fact.rank() > 1 => 0,
+            Role::Image(_) | Role::Waveform | Role::Spectrogram(_) => 1,
+            Role::Numbers if input.fact.datum_type.is_float() => 2,
+            _ => 3,
+        };
+        self.inputs.iter().min_by_key(order)
+    }
+
     pub fn symbols(&self, extent: Extent) -> SymbolValues {
         let mut values = SymbolValues::default();
         self.pinned.iter().for_each(|(symbol, size)| values.set(symbol, *size as i64));
+        let main = self.main_input();
+        let batched = main.is_some_and(|main| main.fact.rank() > 1 && main.fact.shape[0].to_usize().is_err());
         let masks_last =
             [false, true].map(|masks| self.inputs.iter().filter(move |input| (input.role == Role::Mask) == masks));
-        for Input { fact, role, .. } in masks_last.into_iter().flatten() {
+        for Input { fact, role, .. } in main.into_iter().chain(masks_last.into_iter().flatten()) {
+            let is_main = main.is_some_and(|main| std::ptr::eq(&main.fact, fact));
+            // A recurrent layer's state has its layers before its batch.
+            let layered = batched && !is_main && fact.rank() == 3 && fact.shape[0].to_usize().is_ok();
             for (axis, dim) in fact.shape.iter().enumerate() {
                 let size = match role {
                     Role::Past(along) if *along == axis => extent.past,
-                    _ if axis == 0 && fact.rank() > 1 => extent.batch,
+                    Role::Image(channels) if *channels == axis => 3,
+                    Role::Lengths => extent.batch,
+                    _ if axis == usize::from(layered) && fact.rank() > 1 => extent.batch,
+                    Role::Image(_) if self.vocabulary().is_some() => 224,
                     Role::Mask => extent.past + extent.length,
                     _ => extent.length,
                 };
@@ -165,19 +166,58 @@ impl Interface {
     /// The accepted length nearest to `wanted`, shorter ones first.
     pub fn length_near(&self, wanted: usize) -> usize {
         // Where a side is fixed only as a number of patches, the usual sizes come before odd ones.
-        let usual = [224, 256, 384, 512, 518, 640, 3000].into_iter().filter(|_| self.vocabulary().is_none());
+        let usual = [224, 256, 384, 512, 518, 640, 3000]
+            .into_iter()
+            .filter(|_| !self.main_input().is_some_and(|input| matches!(input.role, Role::Tokens(_) | Role::Waveform)));
         let mut lengths = [wanted].into_iter().chain(usual).chain((1..wanted).rev()).chain(wanted..=4096);
         lengths.find(|&length| self.accepts(Extent { batch: 1, length, past: 0 })).unwrap_or(wanted)
     }
 
+    /// The lengths that inputs of this kind have, the commonest first.
+    fn usual_lengths(&self) -> &'static [usize] {
+        match self.main_input().map(|input| input.role) {
+            Some(Role::Image(_)) => &[224, 256, 384, 512, 640, 128, 32],
+            Some(Role::Waveform) => &[32_000, 16_384, 4096, 1024, 512, 256],
+            Some(Role::Spectrogram(_)) => &[400, 512, 3000, 128],
+            _ => &[128, 32, 8, 1],
+        }
+    }
+
     /// One input of the usual size for its kind.
     pub fn usual_extent(&self) -> Extent {
-        let wanted = |input: &Input| match input.role {
-            Role::Image(_) => Some(224),
-            Role::Signal => Some(if input.fact.rank() == 2 { 32_000 } else { 400 }),
-            _ => None,
-        };
-        Extent { batch: 1, length: self.length_near(self.inputs.iter().find_map(wanted).unwrap_or(128)), past: 0 }
+        let length = self.tried_length.unwrap_or_else(|| self.length_near(self.usual_lengths()[0]));
+        Extent { batch: 1, length, past: 0 }
+    }
+
+    /// The ways to fill in what the inputs' shapes leave open, the likeliest first: where an image has its channels
+    /// and how many, and the length. Only a run can tell which of them the graph takes.
+    pub fn alternatives(&self) -> Vec<Interface> {
+        let mut layouts = vec![self.clone()];
+        if let Some(Input { role: Role::Image(first), fact, .. }) = self.main_input()
+            && fact.shape[*first].to_usize().is_err()
+        {
+            for (axis, channels) in [(fact.rank() - 1, 3), (*first, 1), (fact.rank() - 1, 1), (*first, 4)] {
+                let TDim::Sym(symbol) = &fact.shape[axis] else { continue };
+                let mut layout = self.clone();
+                layout.pinned.insert(0, (symbol.clone(), channels));
+                let images = layout.inputs.iter_mut().filter(|input| input.role == Role::Image(*first));
+                images.for_each(|input| input.role = Role::Image(axis));
+                layouts.push(layout);
+            }
+        }
+        let free = self.inputs.iter().any(|input| input.fact.shape.iter().skip(1).any(|dim| dim.to_usize().is_err()));
+        let others = self.usual_lengths()[1..].iter().filter(|_| free).map(|&length| Some(length));
+        let lengths = [self.tried_length].into_iter().chain(others);
+        let all = lengths
+            .flat_map(|tried_length| layouts.iter().map(move |layout| Interface { tried_length, ..layout.clone() }));
+        // An image whose channels are on the wrong axis may still be taken, if it is three pixels wide.
+        let (mut all, shortest): (Vec<Interface>, _) =
+            (all.collect(), self.usual_lengths()[self.usual_lengths().len() - 1]);
+        all.sort_by_cached_key(|one| {
+            let extent = one.usual_extent();
+            (!one.accepts(extent), extent.length < shortest)
+        });
+        all
     }
 
     /// The inputs of a run. Masks, positions and empty caches follow from their roles, and `content`
@@ -193,18 +233,32 @@ impl Interface {
             let len = shape.iter().try_fold(1usize, |len, &dim| len.checked_mul(dim)).filter(|&len| len <= 1 << 28);
             let len =
                 len.with_context(|| format!("input {:?} of shape {shape:?} is too large to generate", input.name))?;
+            let filled = |value: i64| tensor0(value).broadcast_scalar_to_shape(&shape);
             let tensor = match input.role {
-                Role::Zeros | Role::Past(_) => Tensor::zero_dt(input.fact.datum_type, &shape)?,
-                Role::Mask => Tensor::from_shape(&shape, &vec![1i64; len])?,
+                Role::Past(_) | Role::State(_) => Tensor::zero_dt(input.fact.datum_type, &shape)?,
+                Role::Constant(value) => filled(value)?,
+                Role::Mask => filled(1)?,
+                Role::Lengths => filled(self.sequence_length(&symbols).unwrap_or(extent.length as i64))?,
                 Role::Positions(_) => Tensor::from_shape(
                     &shape,
-                    &(0..len).map(|at| (extent.past + at % shape[1]) as i64).collect::<Vec<_>>(),
+                    &(0..len).map(|at| (extent.past + at % shape[shape.len() - 1]) as i64).collect::<Vec<_>>(),
                 )?,
                 _ => content(input, &shape)?,
             };
             Ok(tensor.cast_to_dt(input.fact.datum_type)?.into_owned().into())
         };
         self.inputs.iter().filter(|input| self.feeds_past || !matches!(input.role, Role::Past(_))).map(feed).collect()
+    }
+
+    /// The length of the main input's axis of time.
+    fn sequence_length(&self, symbols: &SymbolValues) -> Option<i64> {
+        let Input { fact, role, .. } = self.main_input()?;
+        let axis = match role {
+            Role::Waveform => fact.rank() - 1,
+            Role::Spectrogram(axis) => *axis,
+            _ => 1,
+        };
+        fact.shape.get(axis)?.maybe_eval_to_i64(symbols)
     }
 
     /// The inputs of a run on sequences of equal length, which follow `past` tokens.
@@ -221,41 +275,8 @@ impl Interface {
     }
 }
 
-fn readers(model: &TypedModel, outlet: OutletId) -> impl Iterator<Item = &TypedNode> {
-    model.outlet_successors(outlet).iter().map(|inlet| model.node(inlet.node))
-}
-
-/// The rows of the largest table that these integers index, as they are or moved by a constant.
-fn table_rows(model: &TypedModel, outlet: OutletId) -> Option<usize> {
-    let constant = |&input: &OutletId| model.outlet_fact(input).ok().filter(|fact| fact.konst.is_some());
-    let rows = readers(model, outlet).filter_map(|node| {
-        let shifts = node.op_as::<TypedBinOp>().is_some() && node.inputs.iter().any(|input| constant(input).is_some());
-        let numbers = node.outputs.first()?.fact.datum_type;
-        match (node.op_as::<Lookup>(), node.op_as::<Gather>()) {
-            (Some(lookup), _) => Some(lookup.weight.rows()),
-            (_, Some(gather)) => constant(&node.inputs[0])?.shape[gather.axis].to_usize().ok(),
-            _ if numbers.is_float() || numbers == DatumType::Bool => None,
-            _ if shifts || node.op_is::<AxisOp>() || node.op_is::<Cast>() || node.op_is::<Slice>() => {
-                table_rows(model, node.id.into())
-            }
-            _ => None,
-        }
-    });
-    rows.max()
-}
-
-/// Whether these values become the angles of a rotary or sinusoidal embedding.
-fn reaches_cosine(model: &TypedModel, outlet: OutletId) -> bool {
-    let (mut seen, mut todo) = (HashSet::new(), vec![outlet]);
-    while let Some(outlet) = todo.pop() {
-        for node in readers(model, outlet).filter(|node| !node.op_is::<Attention>() && seen.insert(node.id)) {
-            if node.op_as::<ElementWiseOp>().is_some_and(|op| op.0.is::<Cos>()) {
-                return true;
-            }
-            todo.push(node.id.into());
-        }
-    }
-    false
+fn position(inputs: &[String], name: &str) -> TractResult<usize> {
+    inputs.iter().position(|input| input == name).with_context(|| format!("the model has no input named {name:?}"))
 }
 
 /// What the graph needs of its symbolic lengths.

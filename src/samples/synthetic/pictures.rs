@@ -1,18 +1,10 @@
-//! Random planes of values with the statistics of photographs and of spectrograms.
+//! Random images with the statistics of photographs.
 
+use super::{log_uniform, normal};
 use fastrand::Rng;
 
-/// Close to a standard normal.
-pub fn normal(rng: &mut Rng) -> f32 {
-    (rng.f32() + rng.f32() + rng.f32() - 1.5) * 2.0
-}
-
-pub fn log_uniform(rng: &mut Rng, low: f32, high: f32) -> f32 {
-    low * (high / low).powf(rng.f32())
-}
-
 /// Noise of unit variance whose amplitude falls as `1 / frequency^(1 + slope)`.
-pub fn clouds(rng: &mut Rng, height: usize, width: usize, slope: f32) -> Vec<f32> {
+fn clouds(rng: &mut Rng, height: usize, width: usize, slope: f32) -> Vec<f32> {
     let mut plane = vec![0.0; height * width];
     for cell in (0..).map(|octave| 1usize << octave).take_while(|&cell| cell <= height.max(width).min(256)) {
         let (stride, gain) = (width / cell + 3, (cell as f32).powf(slope));
@@ -34,7 +26,7 @@ pub fn clouds(rng: &mut Rng, height: usize, width: usize, slope: f32) -> Vec<f32
 }
 
 /// A colour in [0, 1] whose channels mostly agree.
-fn colour(rng: &mut Rng, saturation: f32) -> [f32; 4] {
+pub(super) fn colour(rng: &mut Rng, saturation: f32) -> [f32; 4] {
     let grey = 0.05 + 0.85 * rng.f32();
     [(); 4].map(|()| grey + saturation * normal(rng))
 }
@@ -85,22 +77,4 @@ pub fn photograph(rng: &mut Rng, height: usize, width: usize, channels: usize, s
         }
     }
     pixels
-}
-
-/// Rows of values that come in bursts above a floor, as the bands of a log spectrogram do, and then
-/// often fall silent, as a padded clip does. A single row is a waveform about zero.
-pub fn signal(rng: &mut Rng, rows: usize, len: usize) -> Vec<f32> {
-    let slopes = [rng.f32() * 0.5 - 0.3, rng.f32() * 0.4 - 0.3];
-    let (detail, loudness) = (clouds(rng, rows, len, slopes[0]), clouds(rng, 1, len.div_ceil(4), slopes[1]));
-    let (end, floor, gain) =
-        ((len as f32 * (0.2 + rng.f32())) as usize, -0.3 - 0.6 * rng.f32(), log_uniform(rng, 0.2, 0.4));
-    let (level, tilt) = (0.6 * rng.f32(), 0.8 * rng.f32());
-    let value = |(at, detail): (usize, f32)| {
-        let (band, time) = ((at / len) as f32 / rows as f32, at % len);
-        if rows == 1 {
-            return detail * (loudness[time / 1024] * 0.7).exp() * 2.0 * gain;
-        }
-        if time >= end { floor } else { (level - tilt * band + gain * (detail + loudness[time / 4])).max(floor) }
-    };
-    detail.into_iter().enumerate().map(value).collect()
 }
