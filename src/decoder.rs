@@ -65,6 +65,7 @@ impl Decoder {
     pub fn load(path: impl AsRef<Path>, settings: &Settings) -> TractResult<Decoder> {
         let stored = Stored::open(path.as_ref())?;
         let decoder = guard(|| match settings.lower_stored(&stored)? {
+            #[cfg(feature = "onnx")]
             model if graph::is_deferred(&model) => {
                 let first = settings.lower(stored.import_for(&first_step(&model)?)?)?;
                 let mut decoder = Decoder::load_whole(&stored, first, settings)?;

@@ -81,9 +81,9 @@ impl Stored {
     }
 
     /// The same for inputs such as these, with the branches that they settle inlined.
+    #[cfg(feature = "onnx")]
     pub fn import_for(&self, inputs: &[TValue]) -> TractResult<TypedModel> {
         match self {
-            #[cfg(feature = "onnx")]
             Stored::Onnx(document) => document.import_for(inputs),
             Stored::Nnef(..) => self.import(),
         }
