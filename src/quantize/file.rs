@@ -6,7 +6,7 @@ use crate::format::Format;
 use crate::nnef::SUFFIX;
 use crate::onnx::{Document, Layout, Stored};
 use crate::output::{Staging, check_target, folder_of};
-use crate::plan::{Calibration, Choice, Options, Plan, Subject, plan};
+use crate::plan::{Calibration, Choice, Options, Outcome, Plan, Subject, plan};
 use crate::progress::{Progress, Silent};
 use std::ffi::OsStr;
 use std::io::{self, Write};
@@ -73,6 +73,10 @@ pub fn quantize_file_with(
             release: &|| document.file.release_pages(),
         };
         let mut plan = plan(&subject, options, progress)?;
+        // The list of ops tells this much with no model run.
+        if let (Calibration::None, missing @ [_, ..]) = (&options.calibration, &stored.missing()[..]) {
+            plan.outcome = Outcome::CannotRun(missing.join("; "));
+        }
         let layout = writer.layout(&plan)?;
         let mut report = Report::new(&document.sites, &plan);
         report.set_sizes(document.file.len(), layout.len());

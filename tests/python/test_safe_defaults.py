@@ -127,10 +127,11 @@ def test_a_stream_is_calibrated_on_its_own_state(judge):
     assert 0.5 < report["error"] / error < 2
 
 
-def test_a_model_that_cannot_run_is_said_to_be_so_first(judge):
+@pytest.mark.parametrize("flags", [[], ["--calibrate", "none"]])
+def test_a_model_that_cannot_run_is_said_to_be_so_first(judge, flags):
     nodes = [make_node("MatMul", ["x", "w"], ["p"]), make_node("NoSuchOp", ["p"], ["y"])]
     model = save(judge, nodes, {"x": noise(1, 64)}, {"w": noise(64, 64)})
-    done = subprocess.run([os.environ["TRACT_QUANT"], "quantize", model], capture_output=True, text=True)
+    done = subprocess.run([os.environ["TRACT_QUANT"], "quantize", model, *flags], capture_output=True, text=True)
     first = done.stdout.splitlines()[0]
     assert done.returncode == 1 and first.startswith("This runtime cannot run the model") and "NoSuchOp" in first
     assert "safe" not in done.stdout + done.stderr
