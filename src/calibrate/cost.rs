@@ -6,7 +6,7 @@ use super::graph::CalibrationGraph;
 use crate::graph::macs;
 use crate::passes::{graphs, weights};
 use crate::samples::Sample;
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 use tract_core::internal::*;
 
 /// Writing one value takes as long as this many multiply-adds: in this crate's ops, and in the slower ones of tract.
@@ -31,19 +31,6 @@ pub struct Cost {
     pub live_bytes: f64,
     /// By step, the most that they hold from there to the last new site.
     pub later_bytes: Vec<f32>,
-}
-
-/// The lengths that only a run can tell, as the first run with each set of input shapes told them.
-pub struct Lengths(Option<Mutex<HashMap<Vec<TVec<usize>>, SymbolValues>>>);
-
-impl Lengths {
-    pub fn new(model: &TypedModel) -> Lengths {
-        let symbols = |node: &TypedNode| {
-            node.outputs.iter().flat_map(|output| output.fact.shape.iter().flat_map(TDim::symbols)).collect::<Vec<_>>()
-        };
-        let given: Vec<Symbol> = model.inputs.iter().flat_map(|input| symbols(model.node(input.node))).collect();
-        Lengths(model.nodes().iter().flat_map(symbols).any(|symbol| !given.contains(&symbol)).then(Mutex::default))
-    }
 }
 
 impl CalibrationGraph {

@@ -1,6 +1,5 @@
 //! A float graph, ready to be run a node at a time with any of its weights replaced.
 
-use super::cost::Lengths;
 use super::memory::MemoryBudget;
 use super::pass::Pass;
 use crate::evaluate::{Form, Output, describe, rounded_durations, scores_behind};
@@ -13,6 +12,7 @@ use crate::runtime::Settings;
 use crate::samples::{Generator, Sample, Source};
 use crate::weight::Arithmetic;
 use rayon::prelude::*;
+use std::sync::Mutex;
 use tract_core::internal::*;
 use tract_core::model::order::build_flush_list;
 use tract_core::ops::array::Slice;
@@ -43,6 +43,19 @@ pub struct CalibrationGraph {
     /// The nodes to compute, each with those whose values it is the last to need.
     pub(super) steps: Vec<(usize, TVec<usize>)>,
     pub(super) lengths: Lengths,
+}
+
+/// The lengths that only a run can tell, as the first run with each set of input shapes told them.
+pub struct Lengths(pub Option<Mutex<HashMap<Vec<TVec<usize>>, SymbolValues>>>);
+
+impl Lengths {
+    pub fn new(model: &TypedModel) -> Lengths {
+        let symbols = |node: &TypedNode| {
+            node.outputs.iter().flat_map(|output| output.fact.shape.iter().flat_map(TDim::symbols)).collect::<Vec<_>>()
+        };
+        let given: Vec<Symbol> = model.inputs.iter().flat_map(|input| symbols(model.node(input.node))).collect();
+        Lengths(model.nodes().iter().flat_map(symbols).any(|symbol| !given.contains(&symbol)).then(Mutex::default))
+    }
 }
 
 fn focus(model: &TypedModel) -> Option<usize> {
