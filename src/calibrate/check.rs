@@ -9,6 +9,9 @@ use crate::samples::{Origin, Sample};
 use serde::Serialize;
 use tract_core::internal::*;
 
+/// A voice is heard rather than read by a program, and may show only this part of the usual damage.
+const VOICE_DAMAGE: f64 = 0.25;
+
 type Run<'a> = &'a (dyn Fn(&Sample, &[TValue]) -> TractResult<TVec<TValue>> + Sync);
 
 /// Held-out samples of one kind, and what the float graph makes of them.
@@ -114,6 +117,7 @@ impl CalibrationGraph {
                 inputs[input] = Tensor::zero_dt(DatumType::Bool, inputs[input].shape())?.into();
             }
         }
+        let ceiling = if self.keeps_timing() { ceiling.with_damage_times(VOICE_DAMAGE) } else { ceiling };
         let outputs = self.map(&samples, |_, sample| self.run(sample))?;
         Ok(Check { inputs, origin, ceiling, samples, outputs })
     }

@@ -142,25 +142,26 @@ fn unused(files: &[PathBuf], extensions: &[&str], wanted: &dyn Fn(&Path) -> bool
 
 /// The first sample of `source` for a loaded model, as for timing it.
 pub fn first(model: &TypedModel, source: &Source) -> TractResult<Sample> {
-    let alternatives = source.interface(model)?.alternatives();
     let first = |interface: &Interface| {
-        let generator = Generator::new(interface, source);
-        let commonest = || Ok(generator.scalings().into_iter().flatten().take(1).collect());
+        let commonest = || Ok(Generator::new(interface, source).scalings().into_iter().flatten().take(1).collect());
         match &source.path {
             Some(path) => {
                 source.read(path, interface, false, &commonest, &mut vec![])?.next().context("there are no samples")?
             }
-            None => generator.usual(),
+            None => Generator::new(interface, source).usual(),
         }
     };
-    if alternatives.len() > 1 && source.path.as_ref().is_none_or(|path| !holds_arrays(path)) {
+    let interface = source.interface(model)?;
+    let alternatives =
+        if source.path.as_ref().is_some_and(|path| holds_arrays(path)) { vec![] } else { interface.alternatives() };
+    if alternatives.len() > 1 {
         let plan = TypedSimplePlan::new(model.clone())?;
         let runs = |sample: &Sample| plan.spawn().and_then(|mut state| sample.run(&mut state)).is_ok();
         if let Some(sample) = alternatives.iter().map_while(|interface| first(interface).ok()).find(runs) {
             return Ok(sample);
         }
     }
-    first(&alternatives[0])
+    first(&interface)
 }
 
 pub(crate) fn holds_arrays(path: &Path) -> bool {
