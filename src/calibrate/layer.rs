@@ -41,14 +41,14 @@ struct Caution {
 
 impl Caution {
     /// With a damping of 0.01, SmolLM2's KL divergence is 0.13, and with 0.1 it is 0.09. On made-up images, ResNet-50's
-    /// is 0.08 with 0.7 and 0.06 with 0.2, while ViT's rises from 0.012 to 0.014 with 0.35.
+    /// is 0.08 with 0.7 and 0.06 with 0.2, while ViT's is 0.010 with 1.1 and 0.014 with 0.35.
     fn towards(likeness: Likeness, focused: bool, wary: bool) -> Caution {
         let (damping, trust) = match likeness {
             // A focus rests on one row of each sample, however many others there are.
             Likeness::Close if focused => (0.35, 0.4),
             Likeness::Close => (DAMPING, 1.0),
             Likeness::Partial => (0.2, 0.8),
-            Likeness::Distant if focused => (0.7, 0.3),
+            Likeness::Distant if focused => (1.1, 0.25),
             Likeness::Distant => (0.2, 0.6),
         };
         let (damping, trust) = if wary { (4.0 * damping, trust / 4.0) } else { (damping, trust) };
