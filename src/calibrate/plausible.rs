@@ -20,7 +20,7 @@ const NORMALIZED_TOLERANCE: f64 = 0.35;
 const USUAL_DRIVE: f64 = 1.0;
 const DRIVE_RANGE: f64 = 6.0;
 const DRIVE_TOLERANCE: f64 = 2.5;
-/// Outputs are dead if they move by less than this part of their size, or of what they do on the liveliest content.
+/// Outputs are dead if they all move by less than this part of their size, or of what they do on the liveliest content.
 const DEAD: f64 = 0.05;
 const DEAD_BESIDE: f64 = 0.45;
 /// A scaling is absurd if the last layers' values are this many times as large as with a gentler one.
@@ -94,9 +94,10 @@ impl Arrival {
 }
 
 impl Response {
+    /// One output may be the same for every input, as a detector's anchors are.
     fn is_dead(&self) -> bool {
-        !self.depth.is_finite()
-            || self.spreads.iter().zip(&self.sizes).any(|(spread, size)| spread.is_nan() || *spread <= DEAD * size)
+        let moves = self.spreads.iter().zip(&self.sizes).any(|(spread, size)| *spread > DEAD * size);
+        !(self.depth.is_finite() && (moves || self.spreads.is_empty()))
     }
 
     /// The part of the liveliest response's movement that this one has, in the output where that is least.
@@ -254,9 +255,9 @@ impl Trial<'_> {
                 continue;
             }
             let liveliness = |at: usize| {
-                responses
-                    .get(at)
-                    .map_or(1.0, |response| if response.is_dead() { 0.0 } else { response.liveliness(&alive) })
+                responses.get(at).map_or(1.0, |response| {
+                    if response.is_dead() { 0.0 } else { response.liveliness(&alive).max(1e-3) }
+                })
             };
             let share = |at: usize| contents[at].1 * liveliness(at).powi(4);
             let main = (0..tried.len()).rev().max_by(|&a, &b| share(a).total_cmp(&share(b))).unwrap_or(0);

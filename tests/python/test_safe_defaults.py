@@ -107,6 +107,25 @@ def test_a_file_beside_the_model_that_is_not_understood_is_named(judge):
     assert "preprocessor_config.json" in report["notes"][0] and report["error"] is not None
 
 
+def test_a_constant_output_does_not_make_the_others_dead(judge):
+    nodes = [make_node("MatMul", ["x", "w"], ["y"]), make_node("Identity", ["fixed"], ["anchors"])]
+    weights = {"w": noise(64, 64) / 2, "fixed": noise(10, 4)}
+    report = judge.command("quantize", save(judge, nodes, {"x": noise(8, 64)}, weights, outputs="y anchors"))
+    assert report["tensors"][0]["format"] == "q4_0" and report["error"] < 0.15
+
+
+def test_dead_outputs_are_no_evidence(judge):
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["p"]),
+        make_node("Sub", ["p", "far"], ["q"]),
+        make_node("Relu", ["q"], ["y"]),
+    ]
+    report = judge.command(
+        "quantize", save(judge, nodes, {"x": noise(8, 64)}, {"w": noise(64, 64), "far": np.float32(1e6)})
+    )
+    assert report["tensors"][0]["format"] == "q8_0" and report["verdict"].startswith("Not checked")
+
+
 def test_a_stream_is_calibrated_on_its_own_state(judge):
     feed = {"x": noise(1, 64), "state": np.zeros((1, 1, 96), np.float32)}
     nodes = [
