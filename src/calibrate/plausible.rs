@@ -1,7 +1,7 @@
 //! Which readings of its inputs a model responds to as it would to real data.
 //!
 //! There are three kinds of evidence. A graph that normalizes an input brings the right scaling to a usual one. A trained
-//! first layer gives values of about 1. And the outputs of a trained model move with its input, without blowing up.
+//! first layer gives values of about 1, and its bias may cancel the input's mean. And the outputs of a trained model move with its input, without blowing up.
 
 use super::graph::CalibrationGraph;
 use crate::evaluate::Form;
@@ -20,6 +20,10 @@ const NORMALIZED_TOLERANCE: f64 = 0.35;
 const USUAL_DRIVE: f64 = 1.0;
 const DRIVE_RANGE: f64 = 6.0;
 const DRIVE_TOLERANCE: f64 = 2.5;
+/// A first layer's bias cancels the mean of pixels that are never negative if, on other scalings, mid-grey moves its
+/// output by this part of the drive more.
+const OFF_CENTRE: f64 = 0.6;
+const MID_GREY: f32 = 0.47;
 /// Outputs are dead if they all move by less than this part of their size, or of what they do on the liveliest content.
 const DEAD: f64 = 0.05;
 const DEAD_BESIDE: f64 = 0.45;
@@ -36,6 +40,8 @@ struct Arrival {
     normalized: [f64; 2],
     /// The size of the part of the layer's output that comes from the input's variation.
     drive: f64,
+    /// The size of the layer's output.
+    size: f64,
 }
 
 /// How a model responds to a few samples.
@@ -111,7 +117,7 @@ impl Response {
 }
 
 impl CalibrationGraph {
-    /// `None` if the input reaches no layer, or is all one value.
+    /// `None` if the input reaches no layer.
     fn arrival(&self, input: usize, samples: &[Sample]) -> TractResult<Option<Arrival>> {
         let reached = readers(&self.model, self.model.inputs[input], &|node, _| !node.op_is::<Linear>());
         let is_first = |id: usize| {
@@ -137,12 +143,19 @@ impl CalibrationGraph {
             inputs[0] =
                 tensor0(mean).cast_to_dt(inputs[0].datum_type())?.broadcast_scalar_to_shape(inputs[0].shape())?.into();
             pass.step_on(inputs, node, &*op, &[])?;
-            Ok([given_mean, given, mean, deviation, distance(&varied, &*pass.value(&self.model, node.id.into())?)?])
+            Ok([
+                given_mean,
+                given,
+                mean,
+                deviation,
+                distance(&varied, &*pass.value(&self.model, node.id.into())?)?,
+                size(&varied)?,
+            ])
         };
         let all = self.map(samples, measure)?;
-        let [given_mean, given, mean, deviation, drive] =
+        let [given_mean, given, mean, deviation, drive, size] =
             std::array::from_fn(|part| all.iter().map(|one| one[part]).sum::<f64>() / all.len() as f64);
-        Ok((given > 0.0).then_some(Arrival { given: [given_mean, given], normalized: [mean, deviation], drive }))
+        Ok(Some(Arrival { given: [given_mean, given], normalized: [mean, deviation], drive, size }))
     }
 
     fn response(&self, samples: &[Sample]) -> TractResult<Response> {
@@ -209,11 +222,42 @@ impl Trial<'_> {
         self.graph.arrival(input, &self.stream(content, scaling).take(2).collect::<TractResult<Vec<_>>>()?)
     }
 
+    /// The size of the first layer's output for a mid-grey image.
+    fn at_rest(&self, scaling: &Option<Scaling>) -> TractResult<f64> {
+        let (input, Scaling { scale, offset, .. }) =
+            self.generator.scaled().zip(scaling.as_ref()).context("an image has a scaling")?;
+        let mut grey = self.stream(Content::Scenes, scaling).next().context("a stream is endless")??;
+        let value = tensor0(MID_GREY * scale[1] + offset[1]).cast_to_dt(grey.inputs[input].datum_type())?.into_owned();
+        grey.inputs[input] = value.broadcast_scalar_to_shape(grey.inputs[input].shape())?.into();
+        Ok(self.graph.arrival(input, &[grey])?.map_or(0.0, |arrival| arrival.size))
+    }
+
+    /// Keeps only the scaling whose pixels are never negative, if the first layer is centred on it. A layer that is centred on
+    /// zero shows nothing, since one with no bias is too.
+    fn drop_off_centre(&self, tier: &mut Vec<(Option<Scaling>, Arrival)>) -> TractResult<()> {
+        let from_zero =
+            |one: &(Option<Scaling>, Arrival)| one.0.as_ref().is_some_and(|scaling| scaling.offset[1] == 0.0);
+        if let Some((scaling, arrival)) = tier.iter().find(|one| from_zero(one)).filter(|_| tier.len() > 1) {
+            let most = self.at_rest(scaling)?.hypot(OFF_CENTRE * arrival.drive);
+            let mut kept = tier
+                .iter()
+                .map(|one| Ok(from_zero(one) || self.at_rest(&one.0)? <= most))
+                .collect::<TractResult<Vec<_>>>()?
+                .into_iter();
+            tier.retain(|_| kept.next() == Some(true));
+        }
+        Ok(())
+    }
+
     /// The scalings in tiers, going by how they arrive. Each tier is the gentlest first.
     fn tiers(&self, content: Content) -> TractResult<Vec<Vec<Option<Scaling>>>> {
         let (scalings, mut left) = (self.generator.scalings(), vec![]);
         for scaling in scalings.iter().filter(|_| scalings.len() > 1) {
-            left.extend(self.arrival(content, scaling)?.map(|arrival| (scaling.clone(), arrival)));
+            left.extend(
+                self.arrival(content, scaling)?
+                    .filter(|arrival| arrival.given[1] > 0.0)
+                    .map(|arrival| (scaling.clone(), arrival)),
+            );
         }
         if left.is_empty() {
             return Ok(vec![scalings[..1].to_vec()]);
@@ -228,7 +272,11 @@ impl Trial<'_> {
             let fits = |one: &(Option<Scaling>, Arrival)| misfit(one).min(f64::MAX) <= best + NORMALIZED_TOLERANCE;
             let least = left.iter().filter(|one| fits(one)).map(|one| one.1.strain()).fold(f64::INFINITY, f64::min);
             let most = DRIVE_RANGE.ln().max(least + DRIVE_TOLERANCE.ln());
-            tiers.push(left.extract_if(.., |one| fits(one) && one.1.strain() <= most).map(|one| one.0).collect());
+            let mut tier: Vec<_> = left.extract_if(.., |one| fits(one) && one.1.strain() <= most).collect();
+            if content == Content::Scenes {
+                self.drop_off_centre(&mut tier)?;
+            }
+            tiers.push(tier.into_iter().map(|one| one.0).collect());
         }
         Ok(tiers)
     }
@@ -290,7 +338,12 @@ impl Trial<'_> {
         readings: &dyn Fn() -> TractResult<Vec<(Reading, f64)>>,
     ) -> TractResult<Option<String>> {
         rule_if_some!(input = self.generator.scaled());
-        rule_if_some!(arrival = self.graph.arrival(input, real)?.filter(|arrival| arrival.strain() > WRONG_DRIVE.ln()));
+        rule_if_some!(
+            arrival = self
+                .graph
+                .arrival(input, real)?
+                .filter(|arrival| arrival.given[1] > 0.0 && arrival.strain() > WRONG_DRIVE.ln())
+        );
         let mut nearest: Option<(f64, Reading)> = None;
         for (reading, _) in readings().unwrap_or_default() {
             rule_if_some!(plausible = self.arrival(reading.content, &reading.scaling)?);

@@ -23,6 +23,9 @@ use tract_quant_kernels::Precision;
 /// that this causes is under this many times its share of the work.
 const COARSE_COST: f64 = 0.3;
 
+/// Where a result has under this part of the damage that it has in its worst check, it has not lost to scale search.
+const TIE: f64 = 0.1;
+
 /// After this many rounds, every site that can be raised is.
 const ROUNDS: usize = 4;
 
@@ -260,12 +263,13 @@ impl<'a> Refiner<'a> {
         let searched =
             self.check(targets.iter().map(|target| Some(target.as_ref()?.plain.clone())).collect(), false)?;
         let losses = |attempt: &Attempt| {
-            attempt
+            let tie = TIE * attempt.errors.iter().map(|outputs| worst_damage(outputs)).fold(0.0, f64::max).min(1.0);
+            let pairs = attempt
                 .errors
                 .iter()
                 .zip(&searched.errors)
-                .filter(|(own, searched)| worst_damage(own) > worst_damage(searched))
-                .count()
+                .map(|(own, searched)| (worst_damage(own), worst_damage(searched)));
+            pairs.filter(|&(own, searched)| own > searched && own > tie).count()
         };
         let best = match losses(&fitted) {
             some if (1..searched.errors.len()).contains(&some) => self.calibrate(targets, true)?,

@@ -107,6 +107,14 @@ def test_a_file_beside_the_model_that_is_not_understood_is_named(judge):
     assert "preprocessor_config.json" in report["notes"][0] and report["error"] is not None
 
 
+def test_a_bias_that_cancels_the_mean_shows_that_pixels_are_never_negative(judge):
+    weight, feed = np.abs(noise(16, 3, 3, 3)) / 2, {"x": np.zeros((1, 3, 32, 32), np.float32)}
+    nodes = [make_node("Conv", ["x", "w", "b"], ["c"]), make_node("Conv", ["c", "v"], ["y"])]
+    weights = {"w": weight, "b": -0.47 * weight.sum((1, 2, 3)), "v": noise(32, 16, 3, 3)}
+    report = judge.command("quantize", save(judge, nodes, feed, weights))
+    assert all(check["inputs"].endswith("from 0 to 1") for check in report["checks"])
+
+
 def test_a_constant_output_does_not_make_the_others_dead(judge):
     nodes = [make_node("MatMul", ["x", "w"], ["y"]), make_node("Identity", ["fixed"], ["anchors"])]
     weights = {"w": noise(64, 64) / 2, "fixed": noise(10, 4)}
