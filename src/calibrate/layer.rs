@@ -73,7 +73,7 @@ pub struct LayerFitter<'a> {
     graph: &'a CalibrationGraph,
     selection: &'a Selection,
     targets: &'a [Option<Target<'a>>],
-    /// The most columns that a site may have to be fitted.
+    /// The most columns that a site may have to be fitted. The moments of all its groups are held at once, so it is less with several.
     widest: f64,
     caution: Caution,
 }
@@ -95,7 +95,7 @@ impl<'a> LayerFitter<'a> {
     pub fn fit(&self, node: &TypedNode, fresh: &[&Arc<Weight>], passes: &[[Pass; 2]]) -> TractResult<Vec<Fit>> {
         // An integer scheme says for itself how to round.
         let suits = |weight: &&&Arc<Weight>| {
-            weight.cols() as f64 <= self.widest
+            weight.cols() as f64 * (weight.groups as f64).sqrt() <= self.widest
                 && self.targets[weight.site].as_ref().is_some_and(|target| is_ggml(&target.plain.matrix))
         };
         let sites: Vec<usize> = fresh.iter().filter(suits).map(|weight| weight.site).collect();
@@ -106,10 +106,10 @@ impl<'a> LayerFitter<'a> {
         }
     }
 
-    fn row_limit(&self, cols: usize) -> usize {
+    fn row_limit(&self, cols: usize, groups: usize) -> usize {
         let least = if self.selection.likeness == Likeness::Distant { 6144.0 } else { 8192.0 };
         let wanted = (self.selection.effort * (32 * cols).min(MAX_ROWS) as f64).max(least);
-        wanted.min(MAX_VALUES * self.selection.space / cols as f64) as usize
+        wanted.min(MAX_VALUES * self.selection.space / (cols * groups) as f64) as usize
     }
 
     fn is_alone(&self, site: usize) -> bool {
@@ -139,7 +139,7 @@ impl<'a> LayerFitter<'a> {
             }
             _ => 1.0,
         };
-        let picks = pick_rows(&counts, self.row_limit(cols), &focus);
+        let picks = pick_rows(&counts, self.row_limit(cols, op.groups()), &focus);
         let emphasis: Vec<f32> = picks
             .iter()
             .enumerate()
@@ -199,7 +199,7 @@ impl<'a> LayerFitter<'a> {
                 .each_ref()
                 .map(|side| side.iter().map(|groups| groups[group].clone().into()).collect::<Vec<TValue>>());
             let counts: Vec<usize> = values[0].iter().map(|rows| rows.shape()[0]).collect();
-            let picks = pick_rows(&counts, self.row_limit(cols), &|_, _| 1.0);
+            let picks = pick_rows(&counts, self.row_limit(cols, weight.groups), &|_, _| 1.0);
             let [float, x] =
                 values.each_ref().map(|values| gather(values, &picks, cols, &|x| Ok(Input::matrix(floats(x)?, cols))));
             let emphasis = vec![1.0; picks.iter().map(Vec::len).sum()];

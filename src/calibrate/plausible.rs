@@ -21,8 +21,8 @@ const USUAL_DRIVE: f64 = 1.0;
 const DRIVE_RANGE: f64 = 6.0;
 const DRIVE_TOLERANCE: f64 = 2.5;
 /// A first layer's bias cancels the mean of pixels that are never negative if, on other scalings, mid-grey moves its
-/// output by this part of the drive more.
-const OFF_CENTRE: f64 = 0.6;
+/// output by this part of their drive more.
+const OFF_CENTRE: f64 = 0.45;
 const MID_GREY: f32 = 0.47;
 /// Outputs are dead if they all move by less than this part of their size, or of what they do on the liveliest content.
 const DEAD: f64 = 0.05;
@@ -237,13 +237,10 @@ impl Trial<'_> {
     fn drop_off_centre(&self, tier: &mut Vec<(Option<Scaling>, Arrival)>) -> TractResult<()> {
         let from_zero =
             |one: &(Option<Scaling>, Arrival)| one.0.as_ref().is_some_and(|scaling| scaling.offset[1] == 0.0);
-        if let Some((scaling, arrival)) = tier.iter().find(|one| from_zero(one)).filter(|_| tier.len() > 1) {
-            let most = self.at_rest(scaling)?.hypot(OFF_CENTRE * arrival.drive);
-            let mut kept = tier
-                .iter()
-                .map(|one| Ok(from_zero(one) || self.at_rest(&one.0)? <= most))
-                .collect::<TractResult<Vec<_>>>()?
-                .into_iter();
+        if let Some((scaling, _)) = tier.iter().find(|one| from_zero(one)).filter(|_| tier.len() > 1) {
+            let least = self.at_rest(scaling)?;
+            let stays = |one| Ok(from_zero(one) || self.at_rest(&one.0)? <= least.hypot(OFF_CENTRE * one.1.drive));
+            let mut kept = tier.iter().map(stays).collect::<TractResult<Vec<_>>>()?.into_iter();
             tier.retain(|_| kept.next() == Some(true));
         }
         Ok(())

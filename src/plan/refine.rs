@@ -13,7 +13,7 @@ use crate::graph::guard;
 use crate::passes::Replacement;
 use crate::progress::Progress;
 use crate::runtime::Settings;
-use crate::samples::Sample;
+use crate::samples::{Origin, Sample};
 use crate::site::{Reason, Site};
 use std::sync::OnceLock;
 use tract_core::internal::*;
@@ -23,8 +23,10 @@ use tract_quant_kernels::Precision;
 /// that this causes is under this many times its share of the work.
 const COARSE_COST: f64 = 0.3;
 
-/// Where a result has under this part of the damage that it has in its worst check, it has not lost to scale search.
-const TIE: f64 = 0.1;
+/// A check on generated inputs has few samples. A result that is ahead of scale search over them all has only tied in one
+/// where its damage is within this many times scale search's, or under this part of its own worst.
+const CHANCE: f64 = 1.25;
+const NEGLIGIBLE: f64 = 0.1;
 
 /// After this many rounds, every site that can be raised is.
 const ROUNDS: usize = 4;
@@ -262,14 +264,15 @@ impl<'a> Refiner<'a> {
     fn against_scale_search(&self, fitted: Attempt, targets: &[Option<Target>]) -> TractResult<Attempt> {
         let searched =
             self.check(targets.iter().map(|target| Some(target.as_ref()?.plain.clone())).collect(), false)?;
+        let damages =
+            |attempt: &Attempt| attempt.errors.iter().map(|outputs| worst_damage(outputs)).collect::<Vec<_>>();
         let losses = |attempt: &Attempt| {
-            let tie = TIE * attempt.errors.iter().map(|outputs| worst_damage(outputs)).fold(0.0, f64::max).min(1.0);
-            let pairs = attempt
-                .errors
-                .iter()
-                .zip(&searched.errors)
-                .map(|(own, searched)| (worst_damage(own), worst_damage(searched)));
-            pairs.filter(|&(own, searched)| own > searched && own > tie).count()
+            let (own, plain) = (damages(attempt), damages(&searched));
+            let ahead =
+                self.selection.checks[0].origin == Origin::Generated && own.iter().sum::<f64>() < plain.iter().sum();
+            let (margin, negligible) =
+                if ahead { (CHANCE, NEGLIGIBLE * own.iter().copied().fold(0.0, f64::max)) } else { (1.0, 0.0) };
+            own.into_iter().zip(plain).filter(|&(own, plain)| own > margin * plain && own > negligible).count()
         };
         let best = match losses(&fitted) {
             some if (1..searched.errors.len()).contains(&some) => self.calibrate(targets, true)?,

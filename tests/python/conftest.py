@@ -40,11 +40,11 @@ class Judge:
         session = ort.InferenceSession(model, options)
         return dict(zip([output.name for output in session.get_outputs()], session.run(None, feed), strict=True))
 
-    def at_every_level(self, model, feed):
-        """Holds each optimization level to the outputs of none, up to int8 activations, and returns those."""
+    def at_every_level(self, model, feed, rounding=0.03):
+        """Holds each optimization level to the outputs of none, up to int8's `rounding`, and returns those."""
         expanded = self.theirs(model, feed, exact=True)
         for level in ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL"]:
-            assert self.error(expanded, self.theirs(model, feed, level=level)) < 0.03, level
+            assert self.error(expanded, self.theirs(model, feed, level=level)) < rounding, level
         return expanded
 
     @staticmethod

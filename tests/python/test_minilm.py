@@ -31,5 +31,6 @@ def test_minilm(judge, monkeypatch):
     assert judge.error(*({name: y[real] for name, y in outputs.items()} for outputs in (expected, ours))) < 0.19
     assert judge.error(expected, ours) < 0.25, "padded positions may be worse, but not wild"
     assert judge.error(judge.theirs(quantized, feed), ours) < 0.06
-    expanded = judge.at_every_level(quantized, feed)
+    # Over six layers, int8 activations come to 0.03 in either runtime.
+    expanded = judge.at_every_level(quantized, feed, rounding=0.06)
     assert judge.error(expanded, judge.ours(quantized, feed, "--activations", "f32")) < 1e-3
