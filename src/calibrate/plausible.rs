@@ -20,9 +20,9 @@ const NORMALIZED_TOLERANCE: f64 = 0.35;
 const USUAL_DRIVE: f64 = 1.0;
 const DRIVE_RANGE: f64 = 6.0;
 const DRIVE_TOLERANCE: f64 = 2.5;
-/// A first layer's bias cancels the mean of pixels that are never negative if, on other scalings, mid-grey moves its
-/// output by this part of their drive more.
-const OFF_CENTRE: f64 = 0.45;
+/// A first layer's bias cancels the mean of pixels that are never negative if, on another scaling, mid-grey gives an output
+/// this many times as large. It is 1.4 to 1.6 in three classifiers with that folded in, and up to 1.1 in six without.
+const OFF_CENTRE: f64 = 1.3;
 const MID_GREY: f32 = 0.47;
 /// Outputs are dead if they all move by less than this part of their size, or of what they do on the liveliest content.
 const DEAD: f64 = 0.05;
@@ -239,7 +239,7 @@ impl Trial<'_> {
             |one: &(Option<Scaling>, Arrival)| one.0.as_ref().is_some_and(|scaling| scaling.offset[1] == 0.0);
         if let Some((scaling, _)) = tier.iter().find(|one| from_zero(one)).filter(|_| tier.len() > 1) {
             let least = self.at_rest(scaling)?;
-            let stays = |one| Ok(from_zero(one) || self.at_rest(&one.0)? <= least.hypot(OFF_CENTRE * one.1.drive));
+            let stays = |one| Ok(from_zero(one) || self.at_rest(&one.0)? <= OFF_CENTRE * least);
             let mut kept = tier.iter().map(stays).collect::<TractResult<Vec<_>>>()?.into_iter();
             tier.retain(|_| kept.next() == Some(true));
         }
