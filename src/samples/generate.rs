@@ -122,7 +122,7 @@ impl<'a> Generator<'a> {
                 vec![(written, 1.0), (Content::OwnText, 0.5)]
             }
             Role::Tokens(_) if writes => {
-                [(Content::OwnText, 1.0)].into_iter().chain(prose.then_some((Content::Prose, UNFITTED))).collect()
+                [(Content::OwnText, 1.0)].into_iter().chain(prose.then_some((Content::Prose, 0.5))).collect()
             }
             Role::Tokens(_) if prose => vec![(Content::Prose, 1.0), (Content::Tokens, UNFITTED)],
             role => Content::of(role).into(),
