@@ -17,7 +17,7 @@ pub fn is_any(node: &TypedNode, names: &[&str]) -> bool {
 /// Whether the node only moves, repeats, picks from or converts the values of its first input.
 pub fn rearranges(node: &TypedNode) -> bool {
     const NAMES: &[&str] =
-        &["Cast", "Downsample", "Fit", "Identity", "MultiBroadcastTo", "Slice", "StridedSlice", "Tile"];
+        &["Cast", "Downsample", "Fit", "Identity", "IntoShape", "MultiBroadcastTo", "Slice", "StridedSlice", "Tile"];
     const DYNAMIC: &[&str] = &["DynamicExpand", "DynamicReshape", "DynamicSlice", "DynamicTile"];
     node.op_is::<AxisOp>() || is_any(node, NAMES) || is_any(node, DYNAMIC)
 }
